@@ -1,0 +1,50 @@
+"""Builds the extension through ninja. It takes raw pointers and links no libtorch, so it serves every torch version."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-Wall", "-Wextra"]
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        folder, target = Path(self.build_temp), Path(self.get_ext_fullpath(extension.name))
+        includes = [
+            f"-I{path}"
+            for path in (
+                Path("csrc").resolve(),
+                Path("csrc/cuda").resolve(),
+                pybind11.get_include(),
+                sysconfig.get_path("include"),
+            )
+        ]
+        command = shlex.join([*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, *includes]).replace("$", "$$")
+        for path in (folder, target.parent):
+            path.mkdir(parents=True, exist_ok=True)
+        with (folder / "build.ninja").open("w") as file:
+            rules = ninja.Writer(file, width=1 << 20)
+            rules.rule("compile", f"{command} -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+            rules.rule("link", f"{command} -shared $in -o $out")
+            objects = [f"{source.replace('/', '_')}.o" for source in extension.sources]
+            for source, compiled in zip(extension.sources, objects, strict=True):
+                rules.build(compiled, "compile", str(Path(source).resolve()).replace("$", "$$"))
+            rules.build(str(target.resolve()).replace("$", "$$"), "link", objects)
+        subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=True)
+
+
+setup(
+    packages=[*find_packages(include=["torch_convfind*"]), "torch_convfind.kernels"],
+    package_dir={"torch_convfind": "torch_convfind", "torch_convfind.kernels": "csrc/cuda"},
+    package_data={"torch_convfind": ["py.typed", "*.pyi"], "torch_convfind.kernels": ["*/*.cuh"]},
+    ext_modules=[Extension("torch_convfind._C", sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")))],
+    cmdclass={"build_ext": NinjaBuild},
+)

@@ -1,0 +1,75 @@
+"""Operations fused before or after a convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+# Each takes the tensor, then the operation's `args`. The order is that of `enum Activation` in epilogue.cuh.
+ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "identity": lambda x: x,
+    "relu": F.relu,
+    "clamp": F.hardtanh,  # low, high
+    "leaky_relu": F.leaky_relu,  # slope
+    "elu": F.elu,  # alpha
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "softplus": F.softplus,  # beta, threshold
+    "abs": torch.abs,
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+}
+_ARITY = {"clamp": 2, "leaky_relu": 1, "elu": 1, "softplus": 2, "batch_norm": 3}
+_STAGES = {"bias": 0, "batch_norm": 1, "residual": 2, **dict.fromkeys(ACTIVATIONS, 3), "statistics": 4}
+
+
+class Op(NamedTuple):
+    """One fused operation. A list of them applies in this order, each at most once:
+
+    | kind | operands | meaning |
+    | `bias` | `bias` | adds one value a channel |
+    | `batch_norm` | `mean`, `variance`, and `gamma`, `beta` if affine | eval-mode BatchNorm; see `batch_norm()` |
+    | `residual` | `residual`, laid out as the output | adds it |
+    | a key of `ACTIVATIONS` | | the activation |
+    | `statistics` | writes `statistics`, [2, channels] | mean and biased variance of the rounded output |
+    """
+
+    kind: str
+    args: tuple[float, ...] = ()
+
+    def __str__(self) -> str:
+        return self.kind + (f"({','.join(f'{arg:g}' for arg in self.args)})" if self.args else "")
+
+
+Ops = tuple[Op, ...]
+BIAS, RESIDUAL, RELU, STATISTICS = Op("bias"), Op("residual"), Op("relu"), Op("statistics")
+
+
+def batch_norm(eps: float, affine: bool = True, fp32: bool = True) -> Op:
+    """Eval-mode BatchNorm whose tensors are float32, or else of the convolution's dtype."""
+    return Op("batch_norm", (eps, float(affine), float(fp32)))
+
+
+def find_op(ops: Ops, kind: str) -> Op | None:
+    return next((op for op in ops if op.kind == kind), None)
+
+
+def activation_of(ops: Ops) -> Op:
+    return next((op for op in ops if op.kind in ACTIVATIONS), Op("identity"))
+
+
+def validate_ops(ops: Ops) -> None:
+    for op in ops:
+        if op.kind not in _STAGES:
+            raise ValueError(f"unknown fused operation {op.kind!r}; choose from {', '.join(_STAGES)}")
+        if len(op.args) != _ARITY.get(op.kind, 0):
+            raise ValueError(f"{op.kind} takes {_ARITY.get(op.kind, 0)} arguments, not {len(op.args)}")
+    stages = [_STAGES[op.kind] for op in ops]
+    if stages != sorted(set(stages)):
+        raise ValueError("fused operations go in the order bias, batch_norm, residual, activation, statistics")

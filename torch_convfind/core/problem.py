@@ -1,0 +1,210 @@
+"""What is to be computed: one direction of one convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, get_args
+
+import torch
+
+from .epilogue import Op, Ops, find_op, validate_ops
+from .view import View
+
+Direction = Literal["fwd", "bwd_data", "bwd_weights"]
+DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
+# `x`, `w` and `y` name the input, weight and output of the forward pass, and in the other directions their gradients.
+OUTPUT_OF: dict[Direction, str] = {"fwd": "y", "bwd_data": "x", "bwd_weights": "w"}
+DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"}
+VECTOR_BYTES = 16
+
+
+class Geometry(NamedTuple):
+    """The arguments that follow the tensors in `aten::convolution`, with one entry a spatial axis."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+    def output_shape(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
+        """The shape of `y`. Raises ValueError, naming the cause, if the three do not make a convolution."""
+        rank = len(x) - 2
+        if not 1 <= rank <= 3 or len(w) != len(x):
+            raise ValueError(f"input {list(x)} and weight {list(w)} must both have 3, 4 or 5 dimensions")
+        if min(*x, *w, self.groups) < 1:
+            raise ValueError(f"sizes and groups must be positive: input {list(x)}, weight {list(w)}, {self.groups}")
+        for name, least in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0)):
+            values = getattr(self, name)
+            if len(values) != rank or min(values) < least:
+                raise ValueError(f"{name} must be {rank} integers of at least {least}, not {list(values)}")
+        if w[0] % self.groups or x[1] != (w[0] if self.transposed else w[1] * self.groups):
+            raise ValueError(f"weight {list(w)} in {self.groups} groups does not fit {x[1]} input channels")
+        image = []
+        axes = zip(x[2:], w[2:], self.stride, self.padding, self.dilation, self.output_padding, strict=True)
+        for size, taps, stride, pad, dilation, extra in axes:
+            reach = (taps - 1) * dilation + 1
+            if extra >= (max(stride, dilation) if self.transposed else 1):
+                raise ValueError("output_padding needs a transposed convolution with a larger stride or dilation")
+            if self.transposed:
+                image.append((size - 1) * stride - 2 * pad + reach + extra)
+            else:
+                image.append((size + 2 * pad - reach) // stride + 1)
+        if min(image) < 1:
+            raise ValueError(f"a filter of {list(w[2:])} leaves no output from an image of {list(x[2:])}")
+        return (x[0], w[1] * self.groups if self.transposed else w[0], *image)
+
+
+class Operand(NamedTuple):
+    view: View
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One direction of a 1-D to 3-D convolution, with everything that decides which solver is fastest.
+
+    The epilogue applies to the output (`y` forward, `x` in backward-data) and the prologue to `x`.
+    `aligned` says that every operand starts on a 16-byte boundary, and `tf32` that torch's flags allow TF32.
+    """
+
+    direction: Direction
+    device: str
+    dtype: torch.dtype
+    x: View
+    w: View
+    y: View
+    geometry: Geometry
+    epilogue: Ops = ()
+    prologue: Ops = ()
+    aligned: bool = True
+    tf32: bool = False
+
+    def __post_init__(self) -> None:
+        if self.direction not in DIRECTIONS:
+            raise ValueError(f"direction must be one of {', '.join(DIRECTIONS)}, not {self.direction!r}")
+        if self.device not in ("cpu", "cuda"):
+            raise ValueError(f"device must be 'cpu' or 'cuda', not {self.device!r}")
+        if self.dtype not in DTYPE_NAMES:
+            raise ValueError(f"dtype must be bfloat16, float16, float32 or float64, not {self.dtype}")
+        if self.y.shape != (shape := self.geometry.output_shape(self.x.shape, self.w.shape)):
+            raise ValueError(f"the output has shape {list(shape)}, not {list(self.y.shape)}")
+        validate_ops(self.epilogue)
+        validate_ops(self.prologue)
+        if not (self.output_view.is_contiguous or self.output_view.is_channels_last):
+            raise ValueError("the output must be contiguous or channels-last")
+        if self.epilogue and self.direction == "bwd_weights":
+            raise ValueError("backward-weights takes no epilogue")
+
+    @classmethod
+    def create(
+        cls,
+        input: Sequence[int],
+        weight: Sequence[int],
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        transposed: bool = False,
+        output_padding: int | Sequence[int] = 0,
+        direction: Direction = "fwd",
+        device: str | None = None,
+        dtype: torch.dtype = torch.float32,
+        channels_last: bool = False,
+        epilogue: Sequence[Op | str] = (),
+        tf32: bool = False,
+    ) -> Problem:
+        """A problem on dense operands of the given shapes; by default on the GPU if there is one."""
+
+        def each(value: int | Sequence[int]) -> tuple[int, ...]:
+            return (value,) * (len(input) - 2) if isinstance(value, int) else tuple(value)
+
+        geometry = Geometry(each(stride), each(padding), each(dilation), transposed, each(output_padding), groups)
+        x, w, y = (View.dense(shape, channels_last) for shape in (input, weight, geometry.output_shape(input, weight)))
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        ops = tuple(Op(op) if isinstance(op, str) else op for op in epilogue)
+        return cls(direction, device, dtype, x, w, y, geometry, ops, tf32=tf32)
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.x.shape) - 2
+
+    def with_rank(self, rank: int) -> Problem:
+        """The same computation on the same memory, with leading spatial axes of size one added."""
+        g, ones, zeros = self.geometry, (1,) * (rank - self.rank), (0,) * (rank - self.rank)
+        geometry = Geometry(
+            ones + g.stride, zeros + g.padding, ones + g.dilation, g.transposed, zeros + g.output_padding, g.groups
+        )
+        x, w, y = (view.with_rank(rank) for view in self.views.values())
+        return replace(self, x=x, w=w, y=y, geometry=geometry)
+
+    @property
+    def views(self) -> dict[str, View]:
+        return {"x": self.x, "w": self.w, "y": self.y}
+
+    @property
+    def output(self) -> str:
+        return OUTPUT_OF[self.direction]
+
+    @property
+    def output_view(self) -> View:
+        return self.views[self.output]
+
+    @property
+    def inputs(self) -> dict[str, Operand]:
+        """Every buffer that is read, by the name that plans use for it."""
+        inputs = {name: Operand(view, self.dtype) for name, view in self.views.items() if name != self.output}
+        channels = View.dense(self.output_view.shape[1:2])
+        if self.has("bias"):
+            inputs["bias"] = Operand(channels, self.dtype)
+        if norm := find_op(self.epilogue, "batch_norm"):
+            _, affine, fp32 = norm.args
+            for name in ("mean", "variance", "gamma", "beta")[: 4 if affine else 2]:
+                inputs[name] = Operand(channels, torch.float32 if fp32 else self.dtype)
+        if self.has("residual"):
+            inputs["residual"] = Operand(self.output_view, self.dtype)
+        return inputs
+
+    @property
+    def outputs(self) -> dict[str, Operand]:
+        outputs = {self.output: Operand(self.output_view, self.dtype)}
+        if self.has("statistics"):
+            dtype = torch.promote_types(self.dtype, torch.float32)
+            outputs["statistics"] = Operand(View.dense((2, self.output_view.shape[1])), dtype)
+        return outputs
+
+    def has(self, kind: str) -> bool:
+        return find_op(self.epilogue, kind) is not None
+
+    @property
+    def flops(self) -> int:
+        return 2 * (self.x if self.geometry.transposed else self.y).numel * math.prod(self.w.shape[1:])
+
+    @property
+    def reduction_length(self) -> int:
+        """The most products that are summed into one output element."""
+        if self.direction == "bwd_weights":
+            return self.flops // (2 * self.w.numel)
+        source = self.x if self.direction == "fwd" else self.y
+        return source.shape[1] // self.geometry.groups * math.prod(self.w.shape[2:])
+
+    def __str__(self) -> str:
+        """A short description, without the direction."""
+
+        def joined(values: Sequence[int]) -> str:
+            return "x".join(map(str, values))
+
+        g = self.geometry
+        words = [f"{joined(self.x.shape)} * {joined(self.w.shape)}"]
+        for letter, values, usual in (("s", g.stride, 1), ("p", g.padding, 0), ("d", g.dilation, 1)):
+            if set(values) != {usual}:
+                words.append(letter + joined(values if len(set(values)) > 1 else values[:1]))
+        words += [f"g{g.groups}"] * (g.groups > 1) + ["transposed"] * g.transposed
+        layout = {"channels_last": "nhwc", "contiguous": "nchw"}.get(self.x.layout, "strided")
+        words += ["tf32" if self.tf32 else DTYPE_NAMES[self.dtype], layout, self.device]
+        return " ".join(words + [f"+{op}" for op in self.epilogue])

@@ -1,0 +1,55 @@
+"""The shape and strides of one operand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class View(NamedTuple):
+    """Sizes in torch's order (N, C, then space), with strides in elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], channels_last: bool = False) -> View:
+        order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(order):
+            strides[axis], step = step, step * shape[axis]
+        return cls(tuple(shape), tuple(strides))
+
+    def with_rank(self, rank: int) -> View:
+        """The same elements with leading spatial axes of size one added, to make `rank` of them."""
+        ones = (1,) * (rank + 2 - len(self.shape))
+        outer = (self.shape[2] * self.strides[2],) * len(ones)
+        return View(self.shape[:2] + ones + self.shape[2:], self.strides[:2] + outer + self.strides[2:])
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first that is addressed to the last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def significant_strides(self) -> tuple[int, ...]:
+        """The strides, with zero along axes of size one, where torch leaves them arbitrary."""
+        return tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.significant_strides == View.dense(self.shape).significant_strides
+
+    @property
+    def is_channels_last(self) -> bool:
+        """Dense with channels innermost. With one channel or one pixel a view is contiguous as well."""
+        return self.significant_strides == View.dense(self.shape, True).significant_strides
+
+    @property
+    def layout(self) -> str:
+        return "channels_last" if self.is_channels_last else "contiguous" if self.is_contiguous else "strided"

@@ -1,0 +1,111 @@
+"""The CUDA driver: describes devices, loads kernels and encodes tensor maps."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.device import Device
+from ..core.plan import Launch, TensorMap
+from . import compiler
+from .params import TENSOR_MAP_BYTES
+from .source import translation_unit
+
+# What the launcher calls, in the order of `struct Driver` in launch/driver.h.
+ENTRY_POINTS = ("cuCtxGetCurrent", "cuCtxSetCurrent", "cuTensorMapReplaceAddress", "cuLaunchKernelEx", "cuGetErrorName")
+_MAP_TYPES = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32", torch.float64: "FLOAT64"}
+_PLACEHOLDER_ADDRESS = 1 << 40
+
+
+@functools.cache
+def _processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def describe_device(device: torch.device) -> Device:
+    if device.type == "cpu":
+        return Device("cpu", _processor_name(), torch.get_num_threads())
+    gpu = torch.cuda.get_device_properties(device)
+    arch, shared = gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin
+    return Device("cuda", gpu.name, gpu.multi_processor_count, arch, shared, gpu.L2_cache_size)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status == 2:
+        raise torch.OutOfMemoryError("the CUDA driver ran out of memory")
+    if status:
+        raise RuntimeError(f"the CUDA driver returned {status.name}")
+    return values[0] if values else None
+
+
+class Gpu:
+    """One GPU's primary context, which torch uses too, and the kernels loaded into it."""
+
+    def __init__(self, index: int) -> None:
+        from cuda.bindings import driver
+
+        self._api = driver
+        self._functions: dict[str, Any] = {}
+        self.index = index
+        self.device = describe_device(torch.device("cuda", index))
+        self.context = int(_checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index)))))
+        self.entry_points = [int(_checked(driver.cuGetProcAddress(name.encode(), 12000, 0))) for name in ENTRY_POINTS]
+        self.current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, index)
+
+    def _in_context(self, function: Any, *arguments: Any) -> Any:
+        # Autograd's thread may have no context, and the current one may be another GPU's.
+        _checked(self._api.cuCtxPushCurrent(self._api.CUcontext(self.context)))
+        try:
+            return _checked(function(*arguments))
+        finally:
+            self._api.cuCtxPopCurrent()
+
+    def function(self, launch: Launch) -> int:
+        api, source = self._api, translation_unit(launch)
+        if source not in self._functions:
+            module = self._in_context(api.cuModuleLoadData, compiler.cubin(source, self.device.arch))
+            function = self._in_context(api.cuModuleGetFunction, module, launch.kernel.name.encode())
+            names = api.CUfunction_attribute
+            static = self._in_context(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            dynamic = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._in_context(api.cuFuncSetAttribute, function, dynamic, self.device.shared_bytes - static)
+            self._functions[source] = function
+        return int(self._functions[source])
+
+    def encode(self, tensor: TensorMap) -> bytes:
+        """The descriptor, for a placeholder address that the launcher replaces."""
+        api = self._api
+        operand = (
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[tensor.dtype]}"),
+            len(tensor.sizes),
+            _PLACEHOLDER_ADDRESS,
+            list(map(api.cuuint64_t, tensor.sizes)),
+            list(map(api.cuuint64_t, tensor.strides)),
+        )
+        options = (
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            api.CUtensorMapSwizzle((0, 32, 64, 128).index(tensor.swizzle)),
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        if walk := tensor.im2col:
+            steps = list(map(api.cuuint32_t, (1, *walk.stride, 1)))
+            box = (list(walk.lower), list(walk.upper), tensor.box[0], walk.pixels, steps)
+            encoded = self._in_context(api.cuTensorMapEncodeIm2col, *operand, *box, *options)
+        else:
+            sizes, steps = list(map(api.cuuint32_t, tensor.box)), [api.cuuint32_t(1)] * len(tensor.box)
+            encoded = self._in_context(api.cuTensorMapEncodeTiled, *operand, sizes, steps, *options)
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+
+
+@functools.cache
+def gpu(index: int) -> Gpu:
+    return Gpu(index)

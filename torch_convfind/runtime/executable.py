@@ -1,0 +1,134 @@
+"""Binds a plan to a device, so that one call into the extension runs it."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _C
+from ..core.plan import Call, Launch, NativeCall, Plan, TensorMap
+from ..core.problem import Operand, Problem
+from ..core.view import View
+from . import driver
+from .params import TENSOR_MAP_BYTES, pack
+
+
+class _Thread(threading.local):
+    in_solver = False
+
+
+this_thread = _Thread()
+"""`in_solver` is set while a plan's Python code runs: a convolution that it calls must go to stock PyTorch."""
+
+
+class Executable:
+    """A loaded plan. `run(*inputs)` allocates the outputs and scratch, and returns the outputs in order.
+
+    Inputs must have the shapes, strides and alignment that the plan was made for. `label` names it in errors.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: Sequence[str],
+        outputs: Mapping[str, Operand],
+        device: torch.device,
+        label: str,
+        gpu: driver.Gpu | None = None,
+    ) -> None:
+        self.plan, self.device, self._label = plan, device, label
+        self._names = (*inputs, *outputs)
+        self._outputs = dict(outputs)
+        self._layouts = [(*operand.view, operand.dtype) for operand in outputs.values()]
+        self._workspace_bytes, self._offsets = plan.workspace_bytes, plan.scratch_offsets
+        self._gpu = gpu or (driver.gpu(device.index) if plan.launches else None)
+        # What the launcher needs besides addresses: the stream for kernels, the thread count for CPU code.
+        self._queue = self._gpu.current_stream if self._gpu else torch.get_num_threads
+        self._stages: list[Any] = []
+        for in_python, steps in itertools.groupby(plan.steps, lambda step: isinstance(step, Call)):
+            self._stages += steps if in_python else [self._program(list(steps))]
+        self._native = self._stages[0].run if len(self._stages) == 1 and not isinstance(plan.steps[0], Call) else None
+
+    @classmethod
+    def solving(cls, problem: Problem, plan: Plan, solver: str, device: torch.device) -> Executable:
+        return cls(plan, list(problem.inputs), problem.outputs, device, f"{solver} on {problem.direction} of {problem}")
+
+    def _program(self, steps: list[Any]) -> _C.Program:
+        gpu = self._gpu
+        program = _C.Program(self._label, gpu.entry_points if gpu else [], gpu.context if gpu else 0)
+        for step in steps:
+            data, patches = self._bind(step)
+            if isinstance(step, NativeCall):
+                program.add_call(step.kernel, data, patches)
+            else:
+                assert gpu is not None
+                grid, dependent = (*step.grid, 1, 1)[:3], step.dependent and gpu.device.arch >= 90
+                shape = (grid, step.kernel.threads, step.shared_bytes, dependent)
+                program.add_launch(step.kernel.name, gpu.function(step), *shape, data, patches)
+        return program
+
+    def _bind(self, step: Launch | NativeCall) -> tuple[bytes, list[tuple[int, int, int, bool]]]:
+        """The parameter bytes, and for each hole: its place, a buffer's number, an offset, and whether it is a map."""
+        packed, patches = pack(step.params), []
+        for place, target in packed.holes:
+            address = target.address if isinstance(target, TensorMap) else target
+            if isinstance(target, TensorMap) and self._gpu:
+                packed.data[place : place + TENSOR_MAP_BYTES] = self._gpu.encode(target)
+            if address.buffer in self._offsets:
+                slot, start = len(self._names), self._offsets[address.buffer]
+            elif address.buffer in self._names:
+                slot, start = self._names.index(address.buffer), 0
+            else:
+                raise ValueError(f"{self._label}: the plan uses {address.buffer!r}, which is no operand or scratch")
+            patches.append((place, slot, start + address.offset, isinstance(target, TensorMap)))
+        return bytes(packed.data), patches
+
+    def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        if self._native is None:
+            return self.run_into(inputs, [None] * len(self._layouts), self._workspace(inputs[0]))
+        first = inputs[0]
+        outputs = [first.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in self._layouts]
+        if self._workspace_bytes:
+            self._native(self._queue(), *inputs, *outputs, self._workspace(first))
+        else:
+            self._native(self._queue(), *inputs, *outputs)
+        return outputs
+
+    def _workspace(self, like: torch.Tensor) -> torch.Tensor | None:
+        return like.new_empty(self._workspace_bytes, dtype=torch.uint8) if self._workspace_bytes else None
+
+    def run_into(
+        self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor | None], workspace: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        """Runs on the caller's memory. An output is allocated if it is None, and replaced if a step returns it."""
+        tensors: dict[str, Any] = dict(zip(self._names, (*inputs, *outputs), strict=True))
+        returned = getattr(self._stages[0], "returns", None)
+        for name, (view, dtype) in self._outputs.items():
+            if tensors[name] is None and name != returned:
+                tensors[name] = inputs[0].new_empty_strided(*view, dtype=dtype)
+        if workspace is not None:
+            tensors |= {name: workspace[at : at + self.plan.scratch[name]] for name, at in self._offsets.items()}
+        for stage in self._stages:
+            if isinstance(stage, Call):
+                self._call(stage, tensors)
+            else:
+                stage.run(self._queue(), *(tensors[name] for name in self._names), workspace)
+        return [tensors[name] for name in self._outputs]
+
+    def _call(self, step: Call, tensors: dict[str, torch.Tensor]) -> None:
+        outer, this_thread.in_solver = this_thread.in_solver, True
+        try:
+            result = step.function(tensors)
+        finally:
+            this_thread.in_solver = outer
+        if step.returns:
+            view, dtype = self._outputs[step.returns]
+            if result.shape != view.shape or result.dtype != dtype:
+                raise RuntimeError(f"{self._label}: returned {result.dtype} {list(result.shape)}")
+            if (actual := View(view.shape, result.stride())) != view and actual.layout != view.layout:
+                result = result.new_empty_strided(*view).copy_(result)
+            tensors[step.returns] = result
