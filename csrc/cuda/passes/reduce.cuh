@@ -1,0 +1,94 @@
+// Adds up the partial results of a split reduction, always in the same order.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace convfind {
+
+// The total of `term(part)` over `parts`, for a block of `Slices` rows of `Lanes` threads. Each lane has a sum of its
+// own and each slice takes every Slices-th part. The first slice receives the totals. `A` needs `+=`.
+template <int Lanes, int Slices, class A, class Term>
+DEVICE A sum_over_parts(int parts, const Term& term) {
+  A total = {};
+#pragma unroll 8
+  for (int part = threadIdx.x / Lanes; part < parts; part += Slices) total += term(part);
+  if constexpr (Slices > 1) {
+    A* totals = reinterpret_cast<A*>(shared_memory());
+    totals[threadIdx.x] = total;
+    __syncthreads();
+    if (threadIdx.x < Lanes) {
+      UNROLLED (int slice = 1; slice < Slices; ++slice) total += totals[slice * Lanes + threadIdx.x];
+    }
+  }
+  return total;
+}
+
+// partials[part][element] to `out`. An element's number splits into RANK coordinates; those past a limit are padding.
+template <class Config>
+struct SumPartials {
+  using T = typename Config::T;
+  using A = Accumulator<T>;
+  static constexpr int RANK = Config::RANK, LANES = Config::LANES;
+
+  struct Params {
+    const A* partials;
+    T* out;
+    i64 count;
+    int parts;
+    i64 sizes[RANK], limits[RANK], strides[RANK];
+  };
+
+  static DEVICE void run(const Params& p) {
+    using Index = select<Config::WIDE_INDICES, u64, u32>;
+    const Index element = Index(blockIdx.x) * LANES + threadIdx.x % LANES;
+    bool real = element < Index(p.count);
+    Index rest = element, place = 0;
+    UNROLLED (int axis = RANK - 1; axis >= 0; --axis) {
+      const Index at = rest % Index(p.sizes[axis]);
+      real &= at < Index(p.limits[axis]);
+      place += at * Index(p.strides[axis]);
+      rest /= Index(p.sizes[axis]);
+    }
+    release_next_kernel();
+    await_previous_kernel();
+    const A total = sum_over_parts<LANES, Config::SLICES, A>(
+        real ? p.parts : 0, [&](int part) { return p.partials[part * p.count + element]; });
+    if (real && threadIdx.x < LANES) p.out[place] = narrow<T>(total);
+  }
+};
+
+// partials[part][channel], sums and sums of squares, to the mean and the biased variance.
+template <class Config>
+struct FinishStatistics {
+  static constexpr int LANES = Config::LANES;
+
+  struct Params {
+    const float2* partials;
+    float* statistics;
+    int parts, channels;
+    double inverse_count;
+  };
+
+  // In double, because the variance is the small difference of two large terms.
+  struct Moments {
+    double sum, squares;
+    DEVICE void operator+=(const Moments& other) { sum += other.sum, squares += other.squares; }
+  };
+
+  static DEVICE void run(const Params& p) {
+    const int channel = blockIdx.x * LANES + threadIdx.x % LANES;
+    release_next_kernel();
+    await_previous_kernel();
+    const Moments total =
+        sum_over_parts<LANES, Config::SLICES, Moments>(channel < p.channels ? p.parts : 0, [&](int part) {
+          const float2 one = p.partials[i64(part) * p.channels + channel];
+          return Moments{one.x, one.y};
+        });
+    if (threadIdx.x >= LANES || channel >= p.channels) return;
+    const double mean = total.sum * p.inverse_count;
+    p.statistics[channel] = mean;
+    p.statistics[p.channels + channel] = max_or_nan(total.squares * p.inverse_count - mean * mean, 0.0);
+  }
+};
+
+}  // namespace convfind

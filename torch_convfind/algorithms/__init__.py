@@ -1,0 +1,1 @@
+"""The solvers, and the passes and adapters that they share."""

@@ -1,0 +1,1 @@
+"""Restate a problem for a solver that cannot take it as it is."""

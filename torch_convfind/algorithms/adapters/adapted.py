@@ -1,0 +1,52 @@
+"""Offers a solver each form of a problem, cheapest first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from ...core.device import Device
+from ...core.plan import Plan
+from ...core.problem import Problem
+from ...core.solver import Config, Solver
+from . import layout, rank, transposed
+from .form import Form
+
+# Outermost first. Each yields the forms of a problem that it can make, starting with the cheapest.
+_ADAPTERS = (rank.forms, transposed.forms, layout.forms)
+
+
+@functools.lru_cache(maxsize=64)
+def _forms(problem: Problem, device: Device) -> list[Form]:
+    forms = [Form(problem)]
+    for adapter in _ADAPTERS:
+        forms = [inner.inside(outer) for outer in forms for inner in adapter(outer.problem, device)]
+    return forms
+
+
+class Adapted(Solver):
+    """A solver that sees problems only in 2-D or 3-D and never transposed, and may decline layouts."""
+
+    def __init__(self, solver: Solver) -> None:
+        self.solver = solver
+        self.name, self.version, self.shortlist = solver.name, solver.version, solver.shortlist
+
+    def declines(self, problem: Problem, device: Device) -> str | None:
+        reason: str | None = "output_padding is not smaller than the stride"
+        for form in _forms(problem, device):
+            if not (reason := self.solver.declines(form.problem, device)):
+                break
+        return reason
+
+    def _form(self, problem: Problem, device: Device) -> Form:
+        return next(form for form in _forms(problem, device) if not self.solver.declines(form.problem, device))
+
+    def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
+        return self.solver.configs(self._form(problem, device).problem, device)
+
+    def least_time_us(self, problem: Problem, device: Device) -> float:
+        return self.solver.least_time_us(self._form(problem, device).problem, device)
+
+    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        form = self._form(problem, device)
+        return form.wrap(self.solver.plan(form.problem, device, config))

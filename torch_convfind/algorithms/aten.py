@@ -1,0 +1,62 @@
+"""Stock PyTorch as a solver: cuDNN, oneDNN or whichever backend torch picks."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+from ..core.device import Device
+from ..core.epilogue import ACTIVATIONS
+from ..core.plan import Call, Plan
+from ..core.problem import Problem
+from ..core.solver import STOCK, Config, Solver
+
+convolution_backward = torch.ops.aten.convolution_backward.default
+
+
+def convolve(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    """The convolution and the bias, without the rest of the epilogue."""
+    bias = tensors.get("bias")
+    if problem.direction == "fwd":
+        with torch._C._DisableAutocast():
+            return torch.convolution(tensors["x"], tensors["w"], bias, *problem.geometry)
+    # Stock takes the operand whose gradient it computes, but reads only its sizes and strides.
+    y = tensors["y"]
+    like = y.new_empty_strided(*problem.output_view)
+    if problem.direction == "bwd_weights":
+        return convolution_backward(y, tensors["x"], like, None, *problem.geometry, (False, True, False))[1]
+    result = convolution_backward(y, like, tensors["w"], None, *problem.geometry, (True, False, False))[0]
+    return result if bias is None else result.add_(bias.view(-1, *[1] * problem.rank))
+
+
+def _unfused(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    result = convolve(problem, tensors)
+    for kind, args in problem.epilogue:
+        if kind == "batch_norm":
+            affine = (tensors.get("gamma"), tensors.get("beta"))
+            result = F.batch_norm(result, tensors["mean"], tensors["variance"], *affine, eps=args[0])
+        elif kind == "residual":
+            result += tensors["residual"]
+        elif kind == "relu":
+            result.relu_()
+        elif kind in ACTIVATIONS:
+            result = ACTIVATIONS[kind](result, *args)
+        elif kind == "statistics":
+            statistics = tensors["statistics"]
+            wide = result.to(statistics.dtype)
+            statistics[1], statistics[0] = torch.var_mean(wide, (0, *range(2, result.dim())), correction=0)
+    return result
+
+
+class Aten(Solver):
+    name = STOCK
+
+    def declines(self, problem: Problem, device: Device) -> str | None:
+        return None
+
+    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        function = functools.partial(_unfused if problem.epilogue else convolve, problem)
+        roundings = sum(op.kind != "statistics" for op in problem.epilogue)
+        return Plan((Call(function, returns=problem.output),), roundings=roundings)

@@ -1,0 +1,81 @@
+"""The general fallback, on the GPU and the CPU: every output element summed from its definition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from ..core.device import Device
+from ..core.plan import Address, Int64, Kernel, Launch, NativeCall, Params, Plan, ceil_div
+from ..core.problem import DIRECTIONS, DTYPE_NAMES, Problem
+from ..core.solver import Config, Solver
+from . import epilogue
+from .passes import reduce
+
+_THREADS = 256
+
+
+def _geometry(problem: Problem, index: Callable[[int], int]) -> Params:
+    """`DirectGeometry`, for a 3-D problem."""
+    g = problem.geometry
+    return {
+        **{f"{name}_sizes": tuple(map(index, view.shape)) for name, view in problem.views.items()},
+        **{f"{name}_strides": tuple(map(index, view.significant_strides)) for name, view in problem.views.items()},
+        **{name: tuple(map(index, getattr(g, name))) for name in ("stride", "padding", "dilation")},
+        "filters_per_group": index(problem.w.shape[0] // g.groups),
+        "count": index(problem.output_view.numel),
+        "spacing": tuple(index(max(1, stride)) for stride in problem.output_view.significant_strides),
+    }
+
+
+def _needs_wide_indices(problem: Problem) -> bool:
+    g = problem.geometry
+    extents = [size + 2 * pad for size, pad in zip(problem.x.shape[2:], g.padding, strict=True)]
+    counts = [max(view.span, view.numel) for view in problem.views.values()]
+    return max(*counts, *extents, *g.stride, *g.dilation) >= 1 << 30
+
+
+class Direct(Solver):
+    name = "direct"
+    adaptable = True
+
+    def declines(self, problem: Problem, device: Device) -> str | None:
+        return "it computes no statistics" if problem.has("statistics") else None
+
+    def least_time_us(self, problem: Problem, device: Device) -> float:
+        # On the GPU each product costs two loads, of which a processor issues 32 a cycle; on the CPU each add waits
+        # for the last. Backward-data skips the taps that fall on padding, for which half is allowed.
+        flops_per_us = device.processors * (64e3 if device.type == "cuda" else 6e3)
+        return problem.flops / flops_per_us / (2 if problem.direction == "bwd_data" else 1)
+
+    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        problem = problem.with_rank(3)
+        name = f"direct_{problem.direction}_{DTYPE_NAMES[problem.dtype]}"
+        first, second, *_ = problem.inputs
+        constants, count = epilogue.constants(problem), problem.output_view.numel
+        rows = problem.y.numel // (problem.y.shape[1] * problem.y.shape[4])
+        wide = device.type == "cpu" or _needs_wide_indices(problem)
+        index = Int64 if wide else int
+        params: Params = {
+            "first": Address(first),
+            "second": Address(second),
+            "out": Address(problem.output),
+            "geometry": _geometry(problem, index),
+            "rows": index(rows),
+        }
+        if device.type == "cpu":
+            params["epilogue"] = epilogue.params(problem)
+            params["activation"] = epilogue.activation_number(problem)
+            params["norm_is_fp32"] = constants["NormT"] == torch.float32
+            return Plan((NativeCall(name, params),))
+
+        constants |= {"DIRECTION": DIRECTIONS.index(problem.direction), "WIDE_INDICES": wide}
+        kernel = Kernel(name, "conv/direct.cuh", "Direct", constants, _THREADS)
+        blocks, parts, finish = ceil_div(count, _THREADS), 1, Plan(())
+        if problem.direction == "bwd_weights":
+            parts = ceil_div(rows, ceil_div(rows, ceil_div(16 * device.processors, blocks)))
+            params["out"] = Address(reduce.PARTIALS)
+            finish = reduce.sum_partials(problem.dtype, parts, [count], [1])
+        params |= {"rows_per_part": index(ceil_div(rows, parts)), "epilogue": epilogue.params(problem)}
+        return Plan((Launch(kernel, (blocks, parts), params),)) + finish

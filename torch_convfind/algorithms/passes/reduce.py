@@ -1,0 +1,71 @@
+"""Plans that finish a split reduction in a fixed order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ...core.plan import Address, Constants, Float64, Int64, Kernel, Launch, Params, Plan, ceil_div
+from ...core.problem import DTYPE_NAMES, Problem
+from ..epilogue import PARTIAL_STATISTICS
+
+PARTIALS = "partials"
+THREADS = 256
+
+
+def slices_for(parts: int, most: int = 16) -> int:
+    """How many threads share one sum, so that each has only a few loads to wait for."""
+    return min(most, 1 << ((parts - 1) // 8).bit_length())
+
+
+def sum_partials(
+    dtype: torch.dtype,
+    parts: int,
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    limits: Sequence[int] | None = None,
+    out: str = "w",
+) -> Plan:
+    """Declares the scratch `PARTIALS`, `parts` dense fp32 (for fp64, fp64) arrays of shape `sizes`, and sums it.
+
+    Each total goes to `out` at the given element `strides`. Entries at or past `limits` are padding, never read.
+    """
+    count, slices = math.prod(sizes), slices_for(parts)
+    lanes, item = THREADS // slices, max(4, dtype.itemsize)
+    wide = max(count, sum(size * stride for size, stride in zip(sizes, strides, strict=True))) >= 1 << 31
+    constants: Constants = {"T": dtype, "RANK": len(sizes), "LANES": lanes, "SLICES": slices, "WIDE_INDICES": wide}
+    kernel = Kernel(f"sum_partials_{DTYPE_NAMES[dtype]}", "passes/reduce.cuh", "SumPartials", constants, THREADS)
+    params: Params = {
+        "partials": Address(PARTIALS),
+        "out": Address(out),
+        "count": Int64(count),
+        "parts": parts,
+        "sizes": tuple(map(Int64, sizes)),
+        "limits": tuple(map(Int64, limits or sizes)),
+        "strides": tuple(map(Int64, strides)),
+    }
+    launch = Launch(kernel, (ceil_div(count, lanes),), params, THREADS * item, dependent=True)
+    return Plan((launch,), {PARTIALS: parts * count * item})
+
+
+def finish_statistics(problem: Problem, parts: int) -> Plan:
+    """Declares the scratch that an epilogue fills with `float2[parts][channels]`, and makes `statistics` of it.
+
+    The plan is empty if the problem asks for no statistics.
+    """
+    if not problem.has("statistics"):
+        return Plan(())
+    channels, lanes = problem.output_view.shape[1], 8
+    constants: Constants = {"LANES": lanes, "SLICES": THREADS // lanes}
+    kernel = Kernel("finish_statistics", "passes/reduce.cuh", "FinishStatistics", constants, THREADS)
+    params: Params = {
+        "partials": Address(PARTIAL_STATISTICS),
+        "statistics": Address("statistics"),
+        "parts": parts,
+        "channels": channels,
+        "inverse_count": Float64(channels / problem.output_view.numel),
+    }
+    launch = Launch(kernel, (ceil_div(channels, lanes),), params, THREADS * 16, dependent=True)
+    return Plan((launch,), {PARTIAL_STATISTICS: parts * channels * 8})

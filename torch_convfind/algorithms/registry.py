@@ -1,0 +1,89 @@
+"""The list of solvers, and the candidates that they offer for a problem."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..core.device import Device
+from ..core.plan import Plan
+from ..core.problem import Problem
+from ..core.solver import Config, Solver
+from ..runtime import compiler, source
+from .adapters.adapted import Adapted
+from .aten import Aten
+from .direct import Direct
+
+# Most specialised first: with torch's deterministic flags on, the first that applies is used.
+TUNED: tuple[Solver, ...] = ()
+
+_solvers: dict[str, Solver] = {}
+
+
+def register_solver(solver: Solver | type[Solver]) -> Solver | type[Solver]:
+    """Lets a solver compete in Find. Takes an instance or a class, and returns it, so it works as a decorator."""
+    instance = solver() if isinstance(solver, type) and issubclass(solver, Solver) else solver
+    if not isinstance(instance, Solver):
+        raise TypeError(f"register_solver takes a Solver, not {solver!r}")
+    name = getattr(instance, "name", None)
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+        raise ValueError(f"a solver's name must be letters, digits and underscores, not {name!r}")
+    if name in _solvers:
+        raise ValueError(f"a solver named {name!r} is already registered")
+    _solvers[name] = Adapted(instance) if instance.adaptable else instance
+    return solver
+
+
+def solvers() -> list[str]:
+    """The name of every solver, whether or not it applies on this machine."""
+    return list(_solvers)
+
+
+def declines(name: str, problem: Problem, device: Device) -> str | None:
+    if problem.prologue:
+        return "no solver applies a prologue yet"
+    return _solvers[name].declines(problem, device)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One solver with one config, on one problem."""
+
+    solver: Solver
+    config: Config
+    problem: Problem
+    device: Device
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return self.solver.plan(self.problem, self.device, self.config)
+
+    @functools.cached_property
+    def sources(self) -> list[str]:
+        return [source.translation_unit(launch) for launch in self.plan.launches]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes with the solver's version, its plan or its kernels' text, and so outdates what was recorded."""
+        facts = (self.solver.version, self.plan, [source.digest(text) for text in self.sources])
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+    @property
+    def unavailable(self) -> str | None:
+        """Why it cannot be built on this machine, if it cannot."""
+        return compiler.unavailable(self.device) if self.plan.launches else None
+
+
+def candidates(name: str, problem: Problem, device: Device, everything: bool = True) -> Iterator[Candidate]:
+    """A solver's candidates, best guess first: none if it declines, and its shortlist unless `everything`."""
+    if declines(name, problem, device) is None:
+        solver = _solvers[name]
+        for config in itertools.islice(solver.configs(problem, device), None if everything else solver.shortlist):
+            yield Candidate(solver, dict(config), problem, device)
+
+
+for _solver in (Aten(), *TUNED, Direct()):
+    register_solver(_solver)

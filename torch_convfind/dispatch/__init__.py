@@ -1,0 +1,1 @@
+"""The per-call path from tensors to the solver that serves them."""

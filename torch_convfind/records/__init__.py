@@ -1,0 +1,1 @@
+"""What Find measured, on disk."""

@@ -1,0 +1,1 @@
+"""Find: checks, times and ranks the candidates for a problem."""

@@ -1,0 +1,127 @@
+"""Decides whether a plan computes its problem: every element against float64, on seeded operands."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from ..core.problem import Operand, Problem
+from ..runtime.executable import Executable
+from .reference import batch_chunks, reference
+
+_GUARD_BYTES = 4096
+_POISON = 0xFF  # a NaN in every float type
+
+
+class WrongResult(Exception):
+    """The message says what was wrong, and where."""
+
+
+class _Guarded:
+    """Poisoned bytes between two guard bands."""
+
+    def __init__(self, size: int, device: torch.device, shift: int = 0) -> None:
+        self._start = _GUARD_BYTES + shift
+        self._whole = torch.full((self._start + size + _GUARD_BYTES,), _POISON, dtype=torch.uint8, device=device)
+        self.bytes = self._whole[self._start : self._start + size]
+
+    def intact(self) -> bool:
+        return bool((torch.cat([self._whole[: self._start], self._whole[-_GUARD_BYTES:]]) == _POISON).all())
+
+
+def _guarded(operand: Operand, device: torch.device, aligned: bool = True) -> tuple[_Guarded, torch.Tensor]:
+    view, dtype = operand
+    memory = _Guarded(view.span * dtype.itemsize, device, 0 if aligned else dtype.itemsize)
+    return memory, memory.bytes.view(dtype).as_strided(*view)
+
+
+def seeded_inputs(
+    problem: Problem, device: torch.device, exact: bool = False, seed: int = 0
+) -> dict[str, torch.Tensor]:
+    """Normal operands, or if `exact` random signs, whose sums need no rounding. Beyond their ends lie NaNs."""
+    generator, inputs = torch.Generator(device).manual_seed(seed), {}
+    for name, operand in problem.inputs.items():
+        memory, inputs[name] = _guarded(operand, device, problem.aligned)
+        flat = memory.bytes.view(operand.dtype)
+        if name == "variance":
+            flat.uniform_(0.5, 1.5, generator=generator)
+        elif exact:
+            flat.random_(2, generator=generator).mul_(2).sub_(1)
+        else:
+            flat.normal_(generator=generator)
+    return inputs
+
+
+class Trial:
+    """One set of operands with its reference, on which any number of plans can be checked."""
+
+    def __init__(self, problem: Problem, device: torch.device, exact: bool, seed: int = 0) -> None:
+        self.problem, self.device = problem, device
+        self._make_inputs = functools.partial(seeded_inputs, problem, device, exact, seed)
+        self.inputs = self._make_inputs()
+        self._originals = {name: tensor.clone() for name, tensor in self.inputs.items()}
+        self._reference = reference(problem, self.inputs)
+        relative = 2e-4 + problem.reduction_length * 2.0**-26 + 1e-2 * problem.tf32
+        if problem.dtype == torch.float64:
+            relative *= 2.0**-29
+        self._allowed = 0.25 if exact else self._reference.rms * relative
+
+    def run(self, executable: Executable) -> list[torch.Tensor]:
+        """The outputs, from poisoned memory. Raises WrongResult if anything else was written."""
+        guarded = {name: _guarded(operand, self.device) for name, operand in self.problem.outputs.items()}
+        workspace = _Guarded(executable.plan.workspace_bytes, self.device)
+        results = executable.run_into(list(self.inputs.values()), [out for _, out in guarded.values()], workspace.bytes)
+        for name, memory in (("workspace", workspace), *((name, pair[0]) for name, pair in guarded.items())):
+            if not memory.intact():
+                raise WrongResult(f"it wrote outside its {'output' if name == self.problem.output else name}")
+        if changed := [name for name, tensor in self.inputs.items() if not torch.equal(tensor, self._originals[name])]:
+            self.inputs = self._make_inputs()
+            raise WrongResult(f"it changed its input {changed[0]}")
+        return results
+
+    def check(self, executable: Executable) -> float:
+        """The largest excess error as a fraction of what is allowed. Raises WrongResult beyond that."""
+        output, *statistics = self.run(executable)
+        eps = torch.finfo(self.problem.dtype).eps
+        allowed = self._allowed + executable.plan.roundings * eps * self._reference.peak
+        worst = 0.0
+        for rows in batch_chunks(len(output), output.numel()):
+            expected = self._reference.values[rows]
+            excess = (output[rows] - expected).abs_().sub_(_half_unit(expected, self.problem.dtype))
+            if not (largest := float(excess.max())) <= allowed:
+                first, *rest = map(int, torch.unravel_index(excess.nan_to_num(torch.inf).argmax(), excess.shape))
+                index = (rows.start + first, *rest)
+                raise WrongResult(
+                    f"{self.problem.output}{list(index)} is {float(output[index]):.6g}, "
+                    f"not {float(self._reference.values[index]):.6g}"
+                )
+            worst = max(worst, largest)
+        if statistics:
+            _check_statistics(output, statistics[0])
+        return worst and worst / allowed
+
+
+def _half_unit(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Half the distance between neighbouring numbers of `dtype`, at each value."""
+    info = torch.finfo(dtype)
+    integer, exponent_bits = (torch.int32, 0x7F8 << 20) if values.itemsize == 4 else (torch.int64, 0x7FF << 52)
+    return (values.view(integer) & exponent_bits).view(values.dtype).clamp_(min=info.tiny).mul_(info.eps / 2)
+
+
+def _check_statistics(output: torch.Tensor, statistics: torch.Tensor) -> None:
+    axes, count = (0, *range(2, output.dim())), output.numel() // output.shape[1]
+    chunks = [output[rows] for rows in batch_chunks(len(output), output.numel())]
+    mean = torch.stack([chunk.sum(axes, dtype=torch.float64) for chunk in chunks]).sum(0) / count
+    power = torch.stack([chunk.double().square_().sum(axes) for chunk in chunks]).sum(0) / count
+    variance = power - mean**2
+    mean_holds = (statistics[0] - mean).abs() <= 1e-4 * power.sqrt()
+    variance_holds = (statistics[1] - variance).abs() <= 1e-3 * variance + 1e-6 * power
+    if len(wrong := (~(mean_holds & variance_holds)).nonzero()):
+        raise WrongResult(f"the statistics of channel {int(wrong[0])} do not describe the output")
+
+
+def trials(problem: Problem, device: torch.device, seed: int = 0) -> Iterator[Trial]:
+    """The two passes of the check, made one at a time: exact sums, then normal operands."""
+    return (Trial(problem, device, exact, seed) for exact in (True, False))
