@@ -1,0 +1,87 @@
+"""Runs CUDA plans on CPU tensors: the real launcher and kernel sources, over a mock driver and twin PTX headers.
+
+It shows wrong indexing, missing barriers and waits, deadlocks and misaligned accesses. It says nothing about speed,
+and proves nothing about the hardware: the same tests run on a GPU when there is one.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import struct
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+from torch_convfind.core.device import H100
+from torch_convfind.runtime import driver, source
+
+HERE = Path(__file__).parent
+BUILD = HERE.parents[1] / "build" / "emulator"
+FLAGS = ["-std=c++17", "-O1", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
+
+
+@functools.cache
+def _own_sources():
+    paths = sorted(path for path in HERE.rglob("*") if path.suffix in (".h", ".cpp", ".cuh"))
+    return "".join(path.read_text() for path in paths) + source.digest('#include "common/scalar.cuh"')
+
+
+def _library(text, digest, *flags):
+    path = BUILD / f"{hashlib.sha256((digest + _own_sources()).encode()).hexdigest()[:24]}.so"
+    if not path.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        compiled, linked = (path.with_suffix(f".{os.getpid()}{suffix}") for suffix in (".o", ".so"))
+        includes = [f"-I{folder}" for folder in (HERE, source.kernel_folder(), HERE.parents[1] / "csrc")]
+        subprocess.run(
+            ["c++", *FLAGS, *flags, *includes, "-c", "-xc++", "-", "-o", compiled], input=text, text=True, check=True
+        )
+        subprocess.run(["c++", "-shared", compiled, "-o", linked], check=True)
+        compiled.unlink()
+        linked.replace(path)
+    return str(path)
+
+
+@functools.cache
+def machine():
+    return ctypes.CDLL(_library('#include "machine.cpp"', "machine"), ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def _entry(text):
+    entry = 'extern "C" [[gnu::visibility("default")]] void entry(const Instance::Params* p) { Instance::run(*p); }'
+    whole = f'#include "machine.h"\n{text}\n{entry}'
+    return ctypes.CDLL(
+        _library(whole, source.digest(text), "-fsanitize=alignment", "-fvisibility=internal", "-fno-gnu-unique")
+    ).entry
+
+
+def _address(function):
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+class EmulatedGpu:
+    """Stands in for `driver.Gpu`. It has few processors, so that persistent kernels loop on small problems."""
+
+    context = 0xC0DE
+    device = replace(H100, name="emulator", processors=3)
+
+    def __init__(self):
+        self.entry_points = [_address(getattr(machine(), name)) for name in driver.ENTRY_POINTS]
+
+    def current_stream(self):
+        return 0x57EA
+
+    def function(self, launch):
+        return _address(_entry(source.translation_unit(launch)))
+
+    def encode(self, tensor):
+        walk = tensor.im2col
+        assert tensor.dtype.itemsize == 2
+        assert all(stride % 16 == 0 for stride in tensor.strides)
+        assert all(1 <= size <= 256 for size in tensor.box)
+        assert 2 * tensor.box[0] == tensor.swizzle or (not tensor.swizzle and tensor.box[0] % 8 == 0)
+        assert not walk or (all(-128 <= c < 128 for c in walk.lower + walk.upper) and max(walk.stride) <= 8)
+        strides, sizes, box = ((*values, 1, 1, 1)[:4] for values in ((2, *tensor.strides), tensor.sizes, tensor.box))
+        corners = (*walk.lower, *walk.upper, *walk.stride, walk.pixels) if walk else (0,) * 7
+        return struct.pack("5q16i24x", 0, *strides, *sizes, *box, tensor.swizzle, *corners)

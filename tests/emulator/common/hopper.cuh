@@ -1,0 +1,140 @@
+// The twin of csrc/cuda/common/hopper.cuh, for 16-bit tensors. Loads land at once; stores and wgmma at their wait.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace convfind {
+
+// As `EmulatedGpu.encode` writes it.
+struct alignas(64) TensorMap {
+  u8* base;
+  i64 strides[4];
+  int sizes[4], box[4], swizzle, lower[2], upper[2], stride[2], pixels;
+};
+
+struct MemoryBarrier {
+  int bytes;
+  u8 arrivals, pending, phase;
+};
+
+inline void update_barrier(u32 address, int arrivals, int bytes) {
+  auto& b = *reinterpret_cast<MemoryBarrier*>(emulator::shared(address, 8, 8));
+  if (b.pending < arrivals) emulator::fail("too many arrivals at an mbarrier");
+  b.pending -= arrivals, b.bytes += bytes;
+  if (!b.pending && !b.bytes) b.pending = b.arrivals, b.phase ^= 1;
+  emulator::yield(true);
+}
+inline void init_barrier(u32 barrier, int arrivals) {
+  *reinterpret_cast<MemoryBarrier*>(emulator::shared(barrier, 8, 8)) = {0, u8(arrivals), u8(arrivals), 0};
+}
+inline void arrive(u32 barrier) { update_barrier(barrier, 1, 0); }
+inline void arrive_expecting(u32 barrier, int bytes) { update_barrier(barrier, 1, bytes); }
+inline void await_barrier(u32 barrier, u32 parity) {
+  while (reinterpret_cast<MemoryBarrier*>(emulator::shared(barrier, 8, 8))->phase == parity) emulator::yield(false);
+}
+inline void fence_async_proxy() {}
+inline void prefetch_map(const TensorMap&) {}
+
+inline u16& swizzled_element(u32 address, int swizzle) {
+  return *reinterpret_cast<u16*>(emulator::shared(address ^ (swizzle ? address >> 3 & (swizzle - 16) : 0), 2, 2));
+}
+
+// Moves one run of the innermost axis, and returns the shared address after it.
+inline u32 move_row(const TensorMap& map, u32 shared, const int (&at)[4], bool store) {
+  bool inside = true;
+  u8* row = map.base;
+  for (int axis = 1; axis < 4; ++axis)
+    inside &= at[axis] >= 0 && at[axis] < map.sizes[axis], row += at[axis] * map.strides[axis];
+  if (at[0] % 8) emulator::fail("a TMA box starts off a 16-byte boundary");
+  for (int c = at[0]; c < at[0] + map.box[0]; ++c, shared += 2) {
+    u16* global = inside && c >= 0 && c < map.sizes[0] ? reinterpret_cast<u16*>(row) + c : nullptr;
+    if (!store) swizzled_element(shared, map.swizzle) = global ? *global : 0;
+    if (store && global) *global = swizzled_element(shared, map.swizzle);
+  }
+  return shared;
+}
+
+inline int move_box(const TensorMap& map, u32 start, const int* at, bool store) {
+  u32 shared = start;
+  emulator::shared(start, 0, 128);
+  for (int n = 0; n < map.box[3]; ++n)
+    for (int h = 0; h < map.box[2]; ++h)
+      for (int w = 0; w < map.box[1]; ++w)
+        shared = move_row(map, shared, {at[0], at[1] + w, at[2] + h, at[3] + n}, store);
+  return shared - start;
+}
+
+inline void load_box(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h = 0, int n = 0) {
+  const int at[] = {c, w, h, n};
+  update_barrier(barrier, 0, -move_box(map, to, at, false));
+}
+
+inline void load_im2col(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int n, u16 dw, u16 dh) {
+  const int last_w = map.sizes[1] - 1 + map.upper[0], last_h = map.sizes[2] - 1 + map.upper[1];
+  if (w < map.lower[0] || w > last_w || h < map.lower[1] || h > last_h || (dw | dh) > 255)
+    emulator::fail("an im2col load starts outside its box");
+  for (int pixel = 0; pixel < map.pixels; ++pixel) {
+    to = move_row(map, to, {c, w + dw, h + dh, n}, false);
+    if ((w += map.stride[0]) > last_w) w = map.lower[0], h += map.stride[1];
+    if (h > last_h) h = map.lower[1], ++n;
+  }
+  update_barrier(barrier, 0, -2 * map.pixels * map.box[0]);
+}
+
+inline void store_box(const TensorMap& map, u32 from, int c, int w, int h = 0, int n = 0) {
+  const auto store = [](const emulator::Deferred& s) {
+    move_box(*static_cast<const TensorMap*>(s.pointer), s.words[0], s.numbers, true);
+  };
+  emulator::defer(emulator::STORES, {store, &map, {from}, {c, w, h, n}});
+}
+inline void commit_stores() { emulator::commit(emulator::STORES); }
+template <int Pending>
+void await_stores() {
+  emulator::await(emulator::STORES, Pending);
+}
+
+template <int Count>
+void shrink_registers() {}
+template <int Count>
+void grow_registers() {}
+
+// Element (mn, k) of the swizzled operand that a matrix descriptor names.
+template <bool MnMajor>
+u16 operand_element(u64 descriptor, int mn, int k) {
+  const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4,
+            stride = (descriptor >> 32 & 0x3fff) << 4;
+  const int swizzle = 256 >> (descriptor >> 62), run = swizzle / 2;
+  const u32 offset = MnMajor ? mn / run * leading + mn % run * 2 + k / 8 * stride + k % 8 * swizzle
+                             : mn / 8 * stride + mn % 8 * swizzle + k * 2;
+  return swizzled_element(start + offset, swizzle);
+}
+
+template <class T, bool TransposeA, bool TransposeB, int Count>
+void wgmma(float (&d)[Count], u64 a, u64 b, bool accumulate) {
+  const auto multiply = [](const emulator::Deferred& m) {
+    float* d = static_cast<float*>(const_cast<void*>(m.pointer));
+    const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+    if (!m.numbers[0]) std::memset(d, 0, 4 * Count);
+    for (int k = 0; k < 16; ++k) {
+      const float upper = widen(T{operand_element<TransposeA>(m.words[0], row, k)}),
+                  lower = widen(T{operand_element<TransposeA>(m.words[0], row + 8, k)});
+      for (int i = 0; i < Count / 2; ++i) {
+        const float value =
+            widen(T{operand_element<TransposeB>(m.words[1], i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k)});
+        d[i / 2 * 4 + i % 2] += upper * value, d[i / 2 * 4 + 2 + i % 2] += lower * value;
+      }
+    }
+  };
+  emulator::defer(emulator::WGMMAS, {multiply, d, {a, b}, {accumulate}});
+}
+inline void begin_wgmma() {}
+inline void commit_wgmma() { emulator::commit(emulator::WGMMAS); }
+template <int Pending>
+void await_wgmma() {
+  emulator::await(emulator::WGMMAS, Pending);
+  __syncwarp();
+}
+template <int Count>
+void pin_registers(float (&)[Count]) {}
+
+}  // namespace convfind

@@ -1,0 +1,75 @@
+// The twin of csrc/cuda/common/ptx.cuh, written from the PTX ISA's description of each instruction.
+#pragma once
+
+#include "machine.h"
+
+namespace convfind {
+
+inline u8* shared_memory() { return emulator::shared(0, 0, 1); }
+inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory(); }
+
+template <int Bytes>
+void copy_async(u32 to, const void* from, bool real = true) {
+  if (real && size_t(from) % Bytes) emulator::fail("a misaligned cp.async source");
+  u8* target = emulator::shared(to, Bytes, Bytes);
+  std::memset(target, 0xff, Bytes);  // anyone who still reads it sees NaNs
+  emulator::Deferred copy{
+      [](const emulator::Deferred& c) { std::memcpy(const_cast<void*>(c.pointer), c.words, Bytes); }, target};
+  if (real) std::memcpy(copy.words, from, Bytes);
+  emulator::defer(emulator::COPIES, copy);
+}
+inline void commit_copies() { emulator::commit(emulator::COPIES); }
+template <int Pending>
+void await_copies() {
+  emulator::await(emulator::COPIES, Pending);
+}
+
+// Element `half` of this lane's register for matrix `i`, given every lane's row address.
+template <bool Transposed>
+u16& matrix_element(const emulator::WarpWords& rows, int i, int half) {
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4 * 2 + half;
+  return reinterpret_cast<u16*>(emulator::shared(rows[8 * i + (Transposed ? t : g)][0], 16, 16))[Transposed ? g : t];
+}
+
+template <bool Transposed = false, int Count>
+void load_matrices(u32 (&m)[Count], u32 row) {
+  const auto& rows = emulator::exchange({row});
+  for (int i = 0; i < Count; ++i)
+    m[i] = matrix_element<Transposed>(rows, i, 0) | u32(matrix_element<Transposed>(rows, i, 1)) << 16;
+  __syncwarp();
+}
+
+template <bool Transposed = false, int Count>
+void store_matrices(u32 row, const u32 (&m)[Count]) {
+  const auto& rows = emulator::exchange({row});
+  for (int i = 0; i < 2 * Count; ++i) matrix_element<Transposed>(rows, i / 2, i % 2) = m[i / 2] >> i % 2 * 16;
+}
+
+inline u32 transpose_matrix(u32 m) {
+  const auto& all = emulator::exchange({m});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  return u16(all[8 * t + g / 2][0] >> g % 2 * 16) | all[8 * t + 4 + g / 2][0] >> g % 2 * 16 << 16;
+}
+
+template <class T>
+__attribute__((noinline)) void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  const auto& all = emulator::exchange({a0, a1, a2, a3, b0, b1});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 8; ++k) {
+      const float2 a = unpack<T>(all[4 * g + k % 4][i / 2 + k / 4 * 2]),
+                   b = unpack<T>(all[4 * (2 * t + i % 2) + k % 4][4 + k / 4]);
+      d[i] += a.x * b.x + a.y * b.y;
+    }
+}
+template <class T>
+void mma(float (&d)[4], u32 a0, u32 a1, u32 b0) {
+  mma<T>(d, a0, a1, 0, 0, b0, 0);
+}
+
+inline void sync_threads(int barrier, int threads) { emulator::barrier(barrier, threads, true); }
+inline void arrive_threads(int barrier, int threads) { emulator::barrier(barrier, threads, false); }
+inline void await_previous_kernel() {}
+inline void release_next_kernel() {}
+
+}  // namespace convfind
