@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from ..core.device import Device
 from ..core.epilogue import ACTIVATIONS
 from ..core.plan import Call, Plan
-from ..core.problem import Problem
+from ..core.problem import Geometry, Problem
 from ..core.solver import STOCK, Config, Solver
+from ..runtime.executable import this_thread
 
 convolution_backward = torch.ops.aten.convolution_backward.default
 
@@ -29,6 +30,15 @@ def convolve(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor
         return convolution_backward(y, tensors["x"], like, None, *problem.geometry, (False, True, False))[1]
     result = convolution_backward(y, like, tensors["w"], None, *problem.geometry, (True, False, False))[0]
     return result if bias is None else result.add_(bias.view(-1, *[1] * problem.rank))
+
+
+def both_gradients(y: torch.Tensor, x: torch.Tensor, w: torch.Tensor, geometry: Geometry) -> tuple[torch.Tensor, ...]:
+    """Backward-data and backward-weights in one call, which saves host time and shares stock's layout changes."""
+    outer, this_thread.in_solver = this_thread.in_solver, True
+    try:
+        return convolution_backward(y, x, w, None, *geometry, (True, True, False))[:2]
+    finally:
+        this_thread.in_solver = outer
 
 
 def _unfused(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -8,11 +8,14 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
 from ..core.device import Device
 from ..core.plan import Plan
 from ..core.problem import Problem
 from ..core.solver import Config, Solver
 from ..runtime import compiler, source
+from ..runtime.executable import Executable
 from .adapters.adapted import Adapted
 from .aten import Aten
 from .direct import Direct
@@ -23,8 +26,7 @@ TUNED: tuple[Solver, ...] = ()
 _solvers: dict[str, Solver] = {}
 
 
-def register_solver(solver: Solver | type[Solver]) -> Solver | type[Solver]:
-    """Lets a solver compete in Find. Takes an instance or a class, and returns it, so it works as a decorator."""
+def add(solver: Solver | type[Solver]) -> None:
     instance = solver() if isinstance(solver, type) and issubclass(solver, Solver) else solver
     if not isinstance(instance, Solver):
         raise TypeError(f"register_solver takes a Solver, not {solver!r}")
@@ -34,7 +36,6 @@ def register_solver(solver: Solver | type[Solver]) -> Solver | type[Solver]:
     if name in _solvers:
         raise ValueError(f"a solver named {name!r} is already registered")
     _solvers[name] = Adapted(instance) if instance.adaptable else instance
-    return solver
 
 
 def solvers() -> list[str]:
@@ -76,6 +77,11 @@ class Candidate:
         """Why it cannot be built on this machine, if it cannot."""
         return compiler.unavailable(self.device) if self.plan.launches else None
 
+    def load(self, where: torch.device) -> Executable:
+        problem = self.problem
+        label = f"{self.solver.name} on {problem.direction} of {problem}"
+        return Executable(self.plan, list(problem.inputs), problem.outputs, where, label)
+
 
 def candidates(name: str, problem: Problem, device: Device, everything: bool = True) -> Iterator[Candidate]:
     """A solver's candidates, best guess first: none if it declines, and its shortlist unless `everything`."""
@@ -86,4 +92,4 @@ def candidates(name: str, problem: Problem, device: Device, everything: bool = T
 
 
 for _solver in (Aten(), *TUNED, Direct()):
-    register_solver(_solver)
+    add(_solver)

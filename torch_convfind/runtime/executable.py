@@ -11,7 +11,7 @@ import torch
 
 from .. import _C
 from ..core.plan import Call, Launch, NativeCall, Plan, TensorMap
-from ..core.problem import Operand, Problem
+from ..core.problem import Operand
 from ..core.view import View
 from . import driver
 from .params import TENSOR_MAP_BYTES, pack
@@ -49,13 +49,10 @@ class Executable:
         # What the launcher needs besides addresses: the stream for kernels, the thread count for CPU code.
         self._queue = self._gpu.current_stream if self._gpu else torch.get_num_threads
         self._stages: list[Any] = []
-        for in_python, steps in itertools.groupby(plan.steps, lambda step: isinstance(step, Call)):
-            self._stages += steps if in_python else [self._program(list(steps))]
+        for in_python, group in itertools.groupby(plan.steps, lambda step: isinstance(step, Call)):
+            steps = list(group)
+            self._stages += steps if in_python else [self._program(steps)]
         self._native = self._stages[0].run if len(self._stages) == 1 and not isinstance(plan.steps[0], Call) else None
-
-    @classmethod
-    def solving(cls, problem: Problem, plan: Plan, solver: str, device: torch.device) -> Executable:
-        return cls(plan, list(problem.inputs), problem.outputs, device, f"{solver} on {problem.direction} of {problem}")
 
     def _program(self, steps: list[Any]) -> _C.Program:
         gpu = self._gpu
