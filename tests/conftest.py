@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from torch_convfind.algorithms import registry
+
+from .support import forget
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -19,3 +23,13 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def fresh(tmp_path, monkeypatch):
+    """As in a new process with an empty cache, whose folder it returns. Solvers that the test registers are removed."""
+    monkeypatch.setenv("TORCH_CONVFIND_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(registry, "_solvers", dict(registry._solvers))
+    forget()
+    yield tmp_path / "cache"
+    forget()

@@ -1,0 +1,55 @@
+"""Helpers for tests of the public API."""
+
+import contextlib
+
+import torch
+
+import torch_convfind as cf
+from torch_convfind.algorithms import aten
+from torch_convfind.core.plan import Call, Plan
+from torch_convfind.dispatch import choosing, reporting
+from torch_convfind.dispatch.scope import state
+from torch_convfind.records import store
+from torch_convfind.runtime import files
+
+
+def forget():
+    """Drops what this process remembers, and leaves what is on disk."""
+    state.forget_choices()
+    for memory in (reporting.usages, store._found_here, choosing._checked, files._warned):
+        memory.clear()
+
+
+@contextlib.contextmanager
+def only_ours(*directions):
+    """Excludes stock, and fails unless solvers of ours ran inside, in exactly these directions if any are given."""
+    before = {row.problem: row.calls for row in cf.report()}
+    with cf.using(exclude="aten"):
+        yield
+    ran = [row for row in cf.report() if row.calls > before.get(row.problem, 0)]
+    assert ran
+    assert "aten" not in {row.solver for row in ran}
+    assert not directions or {row.direction for row in ran} == set(directions)
+
+
+class Planted(cf.Solver):
+    """Computes the exact result, then lets `after(output, tensors)` spoil or delay it. It counts its runs."""
+
+    def __init__(self, name, after=lambda output, tensors: None, configs=({},), scratch=0):
+        self.name, self.after, self._configs, self.scratch = name, after, configs, scratch
+        self.runs = []
+
+    def declines(self, problem, device):
+        return "it takes no epilogue" if problem.epilogue else None
+
+    def configs(self, problem, device):
+        return self._configs
+
+    def plan(self, problem, device, config):
+        def solve(tensors):
+            self.runs.append(config)
+            with torch.backends.cudnn.flags(enabled=False):
+                tensors[problem.output].copy_(aten.convolve(problem, tensors))
+            self.after(tensors[problem.output], tensors)
+
+        return Plan((Call(solve),), {"scratch": self.scratch} if self.scratch else {})

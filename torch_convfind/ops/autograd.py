@@ -1,0 +1,117 @@
+"""The one autograd Function, through which each direction goes to the Find cache on its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..algorithms import aten
+from ..core.problem import Direction, Geometry
+from ..dispatch.cache import Choice, choose
+from ..dispatch.scope import Scope
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_ordinary(*tensors: object) -> bool:
+    """False for subclasses, and under transforms, modes and tracers: all of those know only the aten operator."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_tracing_state()
+    )
+
+
+class Convolution(torch.autograd.Function):
+    """Computes one of `x`, `w` and `y` from the other two, as `choice` says.
+
+    The three are factors of one trilinear form. So the gradient for an input is the direction that computes that
+    input, with the incoming gradient in the output's place, and derivatives of any order need nothing else.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
+        output = choice.run(*inputs)[0]
+        ctx.choice, ctx.scope = choice, scope
+        epilogue = choice.problem.epilogue
+        if epilogue and epilogue[-1].kind == "relu":
+            ctx.save_for_backward(inputs[0], inputs[1], output)
+        else:
+            ctx.save_for_backward(inputs[0], inputs[1])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        problem, scope = ctx.choice.problem, ctx.scope.resumed()
+        first, second, *activated = ctx.saved_tensors
+        _, _, wants_first, wants_second, *wants_more = ctx.needs_input_grad
+        if activated:
+            grad = torch.ops.aten.threshold_backward(grad, activated[0], 0)
+
+        geometry = problem.geometry
+        if problem.direction == "fwd":
+            grads = gradients(grad, first, second, geometry, wants_first, wants_second, scope)
+        elif problem.direction == "bwd_data":  # of w and y
+            grads = (
+                compute("bwd_weights", grad, first, second, geometry, scope) if wants_first else None,
+                compute("fwd", grad, first, second, geometry, scope) if wants_second else None,
+            )
+        else:  # of x and y
+            grads = (
+                compute("bwd_data", first, grad, second, geometry, scope) if wants_first else None,
+                compute("fwd", first, grad, second, geometry, scope) if wants_second else None,
+            )
+        more = [
+            None if not wanted else bias_gradient(grad) if op.kind == "bias" else grad
+            for op, wanted in zip(problem.epilogue, wants_more, strict=False)
+        ]
+        return None, None, *grads, *more
+
+
+def bias_gradient(grad: Tensor) -> Tensor:
+    return grad.sum((0, *range(2, grad.dim())))
+
+
+def run(choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
+    """Runs a choice, through the Function only if a gradient can be asked for."""
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor.requires_grad:
+                return Convolution.apply(choice, scope, *inputs)
+    return choice.run(*inputs)[0]
+
+
+def compute(direction: Direction, x: Tensor, w: Tensor, y: Tensor, geometry: Geometry, scope: Scope) -> Tensor:
+    """One direction, differentiably. Of the operand that it computes, only the sizes and strides are used."""
+    inputs, like = {"fwd": ((x, w), None), "bwd_data": ((w, y), x), "bwd_weights": ((x, y), w)}[direction]
+    if is_ordinary(x, w, y) and (choice := choose(direction, geometry, (), inputs, like, scope)):
+        return run(choice, scope, *inputs)
+    if direction == "fwd":
+        return torch.convolution(x, w, None, *geometry)
+    mask = (direction == "bwd_data", direction == "bwd_weights", False)
+    return aten.convolution_backward(y, x, w, None, *geometry, mask)[mask.index(True)]
+
+
+def gradients(
+    grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wants_x: bool, wants_w: bool, scope: Scope
+) -> tuple[Tensor | None, ...]:
+    """The gradients of a forward convolution's input and weight, each only if it is wanted."""
+    if wants_x and wants_w and is_ordinary(grad):
+        data = choose("bwd_data", geometry, (), (w, grad), x, scope)
+        weights = choose("bwd_weights", geometry, (), (x, grad), w, scope)
+        if data and weights and data.is_stock and weights.is_stock and not torch.is_grad_enabled():
+            data.count()
+            weights.count()
+            return aten.both_gradients(grad, x, w, geometry)
+        if data and weights:
+            return run(data, scope, w, grad), run(weights, scope, x, grad)
+    return (
+        compute("bwd_data", x, w, grad, geometry, scope) if wants_x else None,
+        compute("bwd_weights", x, w, grad, geometry, scope) if wants_w else None,
+    )

@@ -1,0 +1,138 @@
+"""The convolutions of torch.nn.functional, and the fused one, through the Find cache.
+
+Whatever is not plainly ours to compute goes to torch's own function, which runs it or raises as it always does.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.epilogue import BIAS, RELU, RESIDUAL, Ops
+from ..dispatch.cache import choose
+from ..dispatch.scope import state
+from . import library
+from .arguments import Ints, autocast, geometry_of, with_named_padding
+from .autograd import is_ordinary, run
+
+
+def _convolve(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    output_padding: Any = 0,
+    transposed: bool = False,
+    more: Ops = (),
+    residual: Tensor | None = None,
+) -> Tensor | None:
+    """The result, with the operations in `more` applied after the bias, or None to leave the call to stock."""
+    compiling = torch.compiler.is_dynamo_compiling()
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    if not (library.takes(*tensors) and not more if compiling else is_ordinary(*tensors)):
+        return None
+    named = isinstance(padding, str) and not transposed
+    geometry = geometry_of(rank, stride, 0 if named else padding, dilation, transposed, output_padding, groups)
+    unbatched = input.dim() == rank + 1
+    if geometry is None or weight.dim() != rank + 2 or input.dim() + unbatched != rank + 2:
+        return None
+    input, weight, *rest = autocast(*tensors)
+    if unbatched:
+        input = input.unsqueeze(0)
+    if named:
+        input, geometry = with_named_padding(input, weight, padding, geometry)
+        if geometry is None:
+            return None
+
+    if compiling:
+        output = library.convolution(input, weight, rest[0] if rest else None, *geometry)
+    else:
+        if residual is not None:
+            rest.append(residual.unsqueeze(0) if unbatched else residual)
+        inputs, scope = (input, weight, *rest), state.scope
+        choice = choose("fwd", geometry, more if bias is None else (BIAS, *more), inputs, None, scope)
+        if choice is None:
+            return None
+        output = run(choice, scope, *inputs)
+    return output.squeeze(0) if unbatched else output
+
+
+def _plain(rank: int) -> Any:
+    stock = getattr(torch, f"conv{rank}d")
+
+    def conv(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Ints = 1,
+        padding: Ints | str = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        output = _convolve(rank, input, weight, bias, stride, padding, dilation, groups)
+        return stock(input, weight, bias, stride, padding, dilation, groups) if output is None else output
+
+    return _named_after(stock, conv)
+
+
+def _transposed(rank: int) -> Any:
+    stock = getattr(torch, f"conv_transpose{rank}d")
+
+    def conv(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        dilation: Ints = 1,
+    ) -> Tensor:
+        output = _convolve(rank, input, weight, bias, stride, padding, dilation, groups, output_padding, True)
+        return (
+            stock(input, weight, bias, stride, padding, output_padding, groups, dilation) if output is None else output
+        )
+
+    return _named_after(stock, conv)
+
+
+def _named_after(stock: Any, function: Any) -> Any:
+    function.__name__ = function.__qualname__ = stock.__name__
+    function.__doc__ = f"`torch.nn.functional.{stock.__name__}`, by the fastest solver that Find knows."
+    return function
+
+
+conv1d, conv2d, conv3d = map(_plain, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3))
+
+
+def conv_bias_act(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    activation: str = "relu",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(conv2d(input, weight, bias) + residual)`, as one problem for Find."""
+    if activation not in ("relu", "identity"):
+        raise ValueError(f"activation must be 'relu' or 'identity', not {activation!r}")
+    more = (RESIDUAL,) * (residual is not None) + (RELU,) * (activation == "relu")
+    output = None
+    if residual is None or type(residual) is Tensor:
+        output = _convolve(2, input, weight, bias, stride, padding, dilation, groups, more=more, residual=residual)
+    if output is None:
+        output = conv2d(input, weight, bias, stride, padding, dilation, groups)
+        output = output if residual is None else output + residual
+        output = output.relu() if activation == "relu" else output
+    return output
