@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,9 @@ from ..core.epilogue import ACTIVATIONS
 from ..core.plan import Call, Plan
 from ..core.problem import Geometry, Problem
 from ..core.solver import STOCK, Config, Solver
+from ..runtime import compiler
 from ..runtime.executable import this_thread
+from .adapters import unfused
 
 convolution_backward = torch.ops.aten.convolution_backward.default
 
@@ -67,6 +70,11 @@ class Aten(Solver):
         return None
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        # Stock has no fast way to get statistics alone, and an untuned model would pay for that on every layer.
+        has_passes = device.type == "cpu" or compiler.unavailable(device) is None
+        if problem.has("statistics") and has_passes and not unfused.declines(problem):
+            values = replace(problem, epilogue=problem.epilogue[:-1])
+            return self.plan(values, device, config) + unfused.statistics(problem, device)
         function = functools.partial(_unfused if problem.epilogue else convolve, problem)
         roundings = sum(op.kind != "statistics" for op in problem.epilogue)
         return Plan((Call(function, returns=problem.output),), roundings=roundings)

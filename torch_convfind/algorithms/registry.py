@@ -18,6 +18,7 @@ from ..runtime import compiler, source
 from ..runtime.executable import Executable
 from .adapters.adapted import Adapted
 from .aten import Aten
+from .aten_fused import AtenCudnn, AtenPointwise
 from .direct import Direct
 
 # Most specialised first: with torch's deterministic flags on, the first that applies is used.
@@ -91,5 +92,5 @@ def candidates(name: str, problem: Problem, device: Device, everything: bool = T
             yield Candidate(solver, dict(config), problem, device)
 
 
-for _solver in (Aten(), *TUNED, Direct()):
+for _solver in (Aten(), AtenPointwise(), AtenCudnn(), *TUNED, Direct()):
     add(_solver)

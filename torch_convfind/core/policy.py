@@ -18,7 +18,9 @@ class Selection:
         spellings = (solver, f"{solver}:{direction}")
         # A name with a direction says nothing about the other directions.
         names = [name for name in self.names if name.partition(":")[2] in ("", direction)]
-        return not any(s in self.exclude for s in spellings) and (not names or any(s in names for s in spellings))
+        # `aten_pointwise` and `aten_cudnn` run stock convolutions, so they go with `aten`.
+        bans = (*spellings, "aten", f"aten:{direction}") if solver.startswith("aten_") else spellings
+        return not any(s in self.exclude for s in bans) and (not names or any(s in names for s in spellings))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,204 @@
+// The reductions of BatchNorm and of a bias, and the pass that turns them into the input's gradient.
+//
+//   Statistics     sums of x and its square, less a pivot so that a large mean costs no accuracy
+//   GradientSums   g = dout activation'(z), written if it is needed again, with its sums and those of g (x - mean)
+//   Totals         adds the parts' sums in a fixed order, in double precision
+//   InputGradient  dx = g scale + x slope + offset
+#pragma once
+
+#include "passes/pool.cuh"
+
+namespace convfind {
+
+template <class Config>
+struct Statistics {
+  using W = Walk<Config>;
+  using A = typename W::A;
+  using In = Vector<typename Config::T, W::WIDTH>;
+  using Params = StatisticsParams;
+
+  static DEVICE void run(const Params& p) {
+    const W walk(p.walk);
+    await_previous_kernel();
+    const In* const all = static_cast<const In*>(p.x);
+    const In pivot = walk.active ? all[walk.at(0)] : In{};
+    A sums[W::CHANNELS][2] = {};
+#pragma unroll 1
+    for (int tile = walk.part, tiles = walk.tiles(); tile < tiles; tile += p.walk.parts) {
+      In x[W::UNROLL];
+      UNROLLED (int u = 0; u < W::UNROLL; ++u)
+        if (const int row = walk.row(tile, tiles, u); walk.owns(row)) x[u] = all[walk.at(row)];
+      UNROLLED (int u = 0; u < W::UNROLL; ++u) {
+        if (!walk.owns(walk.row(tile, tiles, u))) continue;
+        UNROLLED (int i = 0; i < W::WIDTH; ++i) {
+          const A value = x[u][i] - pivot[i % W::CHANNELS];
+          sums[i % W::CHANNELS][0] += value, sums[i % W::CHANNELS][1] += value * value;
+        }
+      }
+    }
+    release_next_kernel();
+    walk.write_sums(sums, p.partial);
+  }
+};
+
+// What one vector needs to go back through the activation.
+template <class Config>
+struct ActivationGradient {
+  using W = Walk<Config>;
+  using A = typename W::A;
+  using In = Vector<typename Config::T, W::WIDTH>;
+  using Out = Vector<typename Config::OutT, W::WIDTH>;
+  static constexpr int SLOPE = Config::SLOPE;
+  static constexpr bool ADDS_RESIDUAL = SLOPE == FROM_INPUTS && Config::HAS_RESIDUAL;
+
+  In x = {};
+  Out kept;
+  u32 bits;
+  A factor = 1;
+
+  DEVICE void load(const GradientParams& p, const W& walk, int row) {
+    const i64 at = walk.at(row);
+    if constexpr (Config::READS_X) x = static_cast<const In*>(p.x)[at];
+    if constexpr (SLOPE == FROM_OUTPUT || ADDS_RESIDUAL) kept = static_cast<const Out*>(p.kept)[at];
+    if constexpr (SLOPE == FROM_MASK) bits = static_cast<const u8*>(p.kept)[at];
+    if constexpr (Config::HAS_FACTORS)
+      factor = widen(static_cast<const typename Config::OutT*>(p.factors)[walk.sample(row)]);
+  }
+
+  DEVICE A operator()(int i, A grad, A scale, A shift, A a, A b) const {
+    if constexpr (SLOPE == FROM_MASK) return gradient_from_mask(Config::ACTIVATION, grad, bits >> i & 1, a);
+    if constexpr (SLOPE == FROM_OUTPUT) return gradient_from_output(Config::ACTIVATION, grad, A(kept[i]));
+    if constexpr (SLOPE == FROM_INPUTS) {
+      A z = fma(x[i], scale, shift) * factor;
+      if constexpr (ADDS_RESIDUAL) z += kept[i];
+      return gradient_from_input(Config::ACTIVATION, grad, z, a, b);
+    }
+    return grad;
+  }
+};
+
+template <class Config>
+struct GradientSums {
+  using W = Walk<Config>;
+  using A = typename W::A;
+  using Out = Vector<typename Config::OutT, W::WIDTH>;
+  using Params = GradientSumsParams;
+
+  static DEVICE void run(const Params& params) {
+    const GradientParams& p = params.from;
+    const W walk(p.walk);
+    await_previous_kernel();
+    typename W::PerChannel scale = {}, shift = {}, mean = {};
+    if constexpr (Config::READS_X) {
+      scale = walk.table(p.coefficients, SCALE), shift = walk.table(p.coefficients, SHIFT);
+      mean = walk.table(p.coefficients, MEAN);
+    }
+    const A a = A(p.a), b = A(p.b);
+    A sums[W::CHANNELS][2] = {};
+#pragma unroll 1
+    for (int tile = walk.part, tiles = walk.tiles(); tile < tiles; tile += p.walk.parts) {
+      Out grad[W::UNROLL];
+      ActivationGradient<Config> through[W::UNROLL];
+      UNROLLED (int u = 0; u < W::UNROLL; ++u) {
+        const int row = walk.row(tile, tiles, u);
+        if (!walk.owns(row)) continue;
+        grad[u] = static_cast<const Out*>(p.grad)[walk.at(row)];
+        through[u].load(p, walk, row);
+      }
+      UNROLLED (int u = 0; u < W::UNROLL; ++u) {
+        const int row = walk.row(tile, tiles, u);
+        if (!walk.owns(row)) continue;
+        A g[W::WIDTH];
+        UNROLLED (int i = 0; i < W::WIDTH; ++i) {
+          g[i] = through[u](i, grad[u][i], scale[i], shift[i], a, b);
+          const A scaled = g[i] * through[u].factor;
+          sums[i % W::CHANNELS][0] += scaled;
+          if constexpr (Config::READS_X) sums[i % W::CHANNELS][1] += scaled * (through[u].x[i] - mean[i]);
+        }
+        if constexpr (Config::WRITES_G) static_cast<Out*>(params.g)[walk.at(row)] = Out::rounded(g);
+      }
+    }
+    release_next_kernel();
+    walk.write_sums(sums, params.partial);
+  }
+};
+
+// A block takes TOTALS_CHANNELS channels, and its other threads share their parts.
+constexpr int TOTALS_CHANNELS = 4;
+
+template <class Config>
+struct Totals {
+  using Pair = Vector<Accumulator<typename Config::T>, 2>;
+  static constexpr int WARPS = PASS_THREADS / 32;
+  using Params = TotalsParams;
+
+  static DEVICE void run(const Params& p) {
+    release_next_kernel();
+    await_previous_kernel();
+    const int c = blockIdx.x * TOTALS_CHANNELS + threadIdx.x % TOTALS_CHANNELS;
+    double total[2] = {};
+    if (c < p.channels) {
+#pragma unroll 8
+      for (int part = threadIdx.x / TOTALS_CHANNELS; part < p.parts; part += PASS_THREADS / TOTALS_CHANNELS) {
+        const Pair one = static_cast<const Pair*>(p.partial)[i64(part) * p.channels + c];
+        total[0] += one[0], total[1] += one[1];
+      }
+    }
+    const auto shared = reinterpret_cast<double (*)[TOTALS_CHANNELS][2]>(shared_memory());
+    UNROLLED (int k = 0; k < 2; ++k) {
+      UNROLLED (int apart = TOTALS_CHANNELS; apart < 32; apart *= 2) total[k] += __shfl_xor_sync(~0u, total[k], apart);
+      if (threadIdx.x % 32 < TOTALS_CHANNELS) shared[threadIdx.x / 32][threadIdx.x % 32][k] = total[k];
+    }
+    __syncthreads();
+    if (threadIdx.x >= TOTALS_CHANNELS || c >= p.channels) return;
+    UNROLLED (int warp = 1; warp < WARPS; ++warp)
+      UNROLLED (int k = 0; k < 2; ++k) total[k] += shared[warp][threadIdx.x][k];
+    finish_channel<typename Config::T, typename Config::NormT>(p, c, total[0], total[1]);
+  }
+};
+
+template <class Config>
+struct InputGradient {
+  using W = Walk<Config>;
+  using A = typename W::A;
+  using In = Vector<typename Config::T, W::WIDTH>;
+  using Out = Vector<typename Config::OutT, W::WIDTH>;
+  using Params = InputGradientParams;
+
+  static DEVICE void run(const Params& params) {
+    const GradientParams& p = params.from;
+    const W walk(p.walk);
+    release_next_kernel();
+    await_previous_kernel();
+
+    select<Config::POOLED, PooledGradient<Config>, Out> grad[W::UNROLL];
+    ActivationGradient<Config> through[W::UNROLL];
+    UNROLLED (int u = 0; u < W::UNROLL; ++u) {
+      const int row = walk.row(walk.part, p.walk.parts, u);
+      if (!walk.owns(row)) continue;
+      if constexpr (Config::POOLED)
+        grad[u].load(walk, row, params.pool, static_cast<const Out*>(p.grad), params.places);
+      else
+        grad[u] = static_cast<const Out*>(p.grad)[walk.at(row)];
+      through[u].load(p, walk, row);
+    }
+    const auto scale = walk.table(p.coefficients, SCALE), shift = walk.table(p.coefficients, SHIFT);
+    typename W::PerChannel slope = {}, offset = {};
+    if constexpr (Config::TRAINING)
+      slope = walk.table(params.corrections, 0), offset = walk.table(params.corrections, 1);
+
+    const A a = A(p.a), b = A(p.b);
+    UNROLLED (int u = 0; u < W::UNROLL; ++u) {
+      const int row = walk.row(walk.part, p.walk.parts, u);
+      if (!walk.owns(row)) continue;
+      A grad_x[W::WIDTH];
+      UNROLLED (int i = 0; i < W::WIDTH; ++i) {
+        const A g = through[u](i, grad[u][i], scale[i], shift[i], a, b) * through[u].factor;
+        grad_x[i] = Config::TRAINING ? fma(g, scale[i], fma(through[u].x[i], slope[i], offset[i])) : g * scale[i];
+      }
+      static_cast<In*>(params.grad_x)[walk.at(row)] = In::rounded(grad_x);
+    }
+  }
+};
+
+}  // namespace convfind

@@ -1,0 +1,73 @@
+// What the passes are given, on the GPU and the CPU alike. Pointers are null for what is absent or not wanted.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace convfind {
+
+struct WalkParams {
+  int rows, rows_per_sample, channels, lanes, depth, slices, parts;
+};
+
+struct PoolParams {
+  int height, width, pooled_height, pooled_width;
+};
+
+struct ChannelParams {
+  const void *bias, *mean, *variance, *gamma, *beta;
+  void *running_mean, *running_variance;
+  i64* batches;
+  void* coefficients;
+  double eps;
+  double momentum;  // negative for the plain average of `batches` batches, which the caller has counted
+  double unbiased;  // n / (n - 1)
+};
+
+struct PointwiseParams {
+  const void *x, *residual, *factors;
+  void* out;  // may be x
+  u8* mask;   // a byte for each vector
+  ChannelParams channel;
+  double a, b;  // the activation's arguments
+  WalkParams walk;
+};
+
+struct StatisticsParams {
+  const void* x;
+  void* partial;
+  WalkParams walk;
+};
+
+struct GradientParams {
+  const void *grad, *x;
+  const void* kept;  // what SLOPE needs: the residual, the mask or the output
+  const void *factors, *coefficients;
+  double a, b;
+  WalkParams walk;
+};
+
+struct GradientSumsParams {
+  GradientParams from;
+  void *g, *partial;
+};
+
+struct InputGradientParams {
+  GradientParams from;
+  const void *corrections, *places;
+  void* grad_x;
+  PoolParams pool;
+};
+
+struct TotalsParams {
+  const void* partial;  // [part][channel][2]
+  const void* pivots;   // statistics: the values that were subtracted before summing, `pivot_stride` apart
+  void* statistics;     // [2][channel]: mean and biased variance
+  const void* coefficients;
+  void *grad_gamma, *grad_beta;
+  void* corrections;  // [2][channel]: slope and offset
+  i64 pivot_stride;
+  double reciprocal_count;
+  int parts, channels;
+};
+
+}  // namespace convfind

@@ -1,0 +1,144 @@
+"""Whole plans for a tail: statistics and one pass forward; one reduction and one pass backward."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...core.device import Device
+from ...core.plan import Address, Float64, Int64, Plan, Step, Value, ceil_div
+from ...core.problem import Operand
+from ...core.view import View
+from .pointwise import pointwise
+from .pool import max_pool, pool_constants, pool_params
+from .tail import Slope, Tail
+from .walk import THREADS, Style, Walk, activation_number, activation_params, given
+
+REDUCING = Style(vectors=4, lanes=8, reversed=True, resident=2, persistent=True)
+APPLYING = Style(vectors=4, lanes=32, reversed=False, resident=3)
+UNPOOLING = Style(vectors=2, lanes=32, reversed=False, resident=2)
+_TOTALS_CHANNELS = 4
+
+FORWARD_INPUTS = (
+    *("x", "residual", "factors", "bias", "gamma", "beta", "mean", "variance"),
+    *("statistics", "running_mean", "running_variance", "batches"),
+)
+# After `coefficients` comes what the slope needs: the residual, the mask or the output; or a pool's winners and places.
+BACKWARD_INPUTS = ("grad", "x", "factors", "coefficients", "kept", "places")
+
+
+def statistics(tail: Tail, device: Device, source: str = "x") -> Plan:
+    """Writes the mean and biased variance of each channel of `source` to `statistics`."""
+    walk = Walk.over(tail.view, tail, device, REDUCING)
+    params = {"x": Address(source), "partial": Address("partial_sums"), "walk": walk.params}
+    first = walk.step("batchnorm", "Statistics", tail, params, {}, _sum_bytes(tail, walk))
+    stride = Int64(math.prod(tail.view.shape[2:]) if walk.planar else 1)
+    return _with_totals(
+        first, tail, walk, pivots=Address(source), statistics=Address("statistics"), pivot_stride=stride
+    )
+
+
+def forward(tail: Tail, device: Device) -> tuple[Plan, dict[str, Operand]]:
+    """The plan on `FORWARD_INPUTS`, and what it writes: `out`, then what backward needs."""
+    plan, outputs = max_pool(tail, device) if tail.pool else pointwise(tail, device)
+    if tail.training and "statistics" not in tail.operands:
+        plan = Plan((), {"statistics": 2 * tail.channels * tail.sum_dtype.itemsize}) + statistics(tail, device) + plan
+    return plan, outputs
+
+
+def backward(tail: Tail, device: Device, parameters: bool) -> tuple[Plan, dict[str, Operand]]:
+    """The plan on `BACKWARD_INPUTS`, and what it writes. Without a norm or an activation there must be `parameters`.
+
+    `g` is the gradient before the activation, and so that of the residual, and without a norm that of `x` too; where it
+    is not among the outputs it equals `grad`, or is not needed. `grad_beta` is also the gradient of a bias.
+    """
+    assert tail.slope is not None
+    writes_g = tail.slope is not Slope.NONE and ("residual" in tail.operands or tail.norm is None)
+    plan, outputs = Plan(()), {}
+    if writes_g:
+        outputs["g"] = Operand(tail.view, tail.out_dtype)
+    if parameters:
+        for operand, name in (("gamma", "grad_gamma"), ("beta", "grad_beta"), ("bias", "grad_beta")):
+            if operand in tail.operands:
+                outputs[name] = Operand(View.dense((tail.channels,)), tail.norm_dtype)
+    if outputs or tail.training:
+        plan = _gradient_sums(tail, device, outputs)
+    if tail.norm:
+        plan += Plan((_input_gradient(tail, device, from_g=writes_g),))
+        outputs["grad_x"] = Operand(tail.view, tail.dtype)
+    return plan, outputs
+
+
+def _gradient_sums(tail: Tail, device: Device, outputs: dict[str, Operand]) -> Plan:
+    walk = Walk.over(tail.output_view, tail, device, REDUCING)
+    correlates = tail.training or "grad_gamma" in outputs
+    source, constants = _through_activation(tail, walk, "grad", "kept" if tail.pool else "x", tail.slope, correlates)
+    wanted = {name: Address(name) if name in outputs else None for name in ("g", "grad_gamma", "grad_beta")}
+    params = {"from": source, "g": wanted.pop("g"), "partial": Address("partial_sums")}
+    constants["WRITES_G"] = "g" in outputs
+    first = walk.step("batchnorm", "GradientSums", tail, params, constants, _sum_bytes(tail, walk))
+    corrections = Address("corrections") if tail.training else None
+    coefficients = Address("coefficients") if correlates else None
+    plan = _with_totals(first, tail, walk, coefficients=coefficients, corrections=corrections, **wanted)
+    if not tail.training:
+        return plan if any(wanted.values()) else Plan((first,), plan.scratch)
+    return plan + Plan((), {"corrections": 2 * tail.channels * tail.sum_dtype.itemsize})
+
+
+def _input_gradient(tail: Tail, device: Device, from_g: bool) -> Step:
+    walk = Walk.over(tail.view, tail, device, UNPOOLING if tail.pool else APPLYING)
+    grad, slope = ("g", Slope.NONE) if from_g else ("grad", tail.slope)
+    source, constants = _through_activation(tail, walk, grad, "x", slope, tail.training)
+    params = {
+        "from": source | {"coefficients": Address("coefficients")},
+        "corrections": Address("corrections") if tail.training else None,
+        "places": Address("places") if tail.pool else None,
+        "grad_x": Address("grad_x"),
+        "pool": pool_params(tail),
+    }
+    constants |= {"TRAINING": tail.training, "POOLED": tail.pool is not None, **pool_constants(tail)}
+    return walk.step("batchnorm", "InputGradient", tail, params, constants)
+
+
+def _through_activation(
+    tail: Tail, walk: Walk, grad: str, x: str, slope: Slope | None, needs_x: bool
+) -> tuple[dict[str, Value], dict[str, Any]]:
+    """`GradientParams`, and the constants of `ActivationGradient`."""
+    reads_x = needs_x or slope is Slope.FROM_INPUTS
+    adds_residual = slope is Slope.FROM_INPUTS and "residual" in tail.operands
+    params = {
+        "grad": Address(grad),
+        "x": Address(x) if reads_x else None,
+        "kept": Address("kept") if adds_residual or slope in (Slope.FROM_MASK, Slope.FROM_OUTPUT) else None,
+        "factors": given(tail, "factors"),
+        "coefficients": Address("coefficients") if reads_x else None,
+        **activation_params(tail),
+        "walk": walk.params,
+    }
+    return params, {
+        "SLOPE": int(slope or 0),
+        "ACTIVATION": activation_number(tail) if slope else 0,
+        "READS_X": reads_x,
+        "HAS_RESIDUAL": adds_residual,
+        "HAS_FACTORS": "factors" in tail.operands,
+    }
+
+
+def _sum_bytes(tail: Tail, walk: Walk) -> int:
+    return (1 if walk.planar else walk.width) * (THREADS + 1) * 2 * tail.sum_dtype.itemsize
+
+
+def _with_totals(first: Step, tail: Tail, walk: Walk, **wanted: Value) -> Plan:
+    pointers = ("pivots", "statistics", "coefficients", "grad_gamma", "grad_beta", "corrections")
+    parts = walk.params["parts"]
+    params = {
+        "partial": Address("partial_sums"),
+        **dict.fromkeys(pointers),
+        "pivot_stride": Int64(0),
+        "reciprocal_count": Float64(1 / tail.count),
+        "parts": parts,
+        "channels": tail.channels,
+    } | wanted
+    shared_bytes, blocks = THREADS // 32 * _TOTALS_CHANNELS * 16, ceil_div(tail.channels, _TOTALS_CHANNELS)
+    totals = walk.step("batchnorm", "Totals", tail, params, {"NormT": tail.norm_dtype}, shared_bytes, blocks)
+    return Plan((first, totals), {"partial_sums": parts * tail.channels * 2 * tail.sum_dtype.itemsize})

@@ -1,0 +1,93 @@
+"""What follows a convolution, as the streaming passes see it. csrc/cuda/passes/channel.cuh gives the arithmetic."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ...core.epilogue import Op
+from ...core.view import View
+
+IDENTITY = Op("identity")
+TWO_SLOPES = ("relu", "clamp", "leaky_relu")  # one bit tells their slope
+INVERTIBLE = ("relu", "sigmoid", "tanh")  # their output tells it
+
+
+class Slope(enum.IntEnum):
+    """Where backward learns the activation's slope from."""
+
+    NONE = 0
+    FROM_INPUTS = 1
+    FROM_MASK = 2
+    FROM_OUTPUT = 3
+
+
+class Norm(NamedTuple):
+    """A BatchNorm. `dtype` is that of its parameters and running statistics."""
+
+    eps: float
+    dtype: torch.dtype
+    training: bool = False  # normalises by the batch's statistics
+    momentum: float | None = None  # None: the running statistics are a plain average
+
+
+class Pool(NamedTuple):
+    """A square 2-D max-pool."""
+
+    window: int
+    stride: int
+    padding: int
+
+    def output_view(self, view: View) -> View:
+        image = ((size + 2 * self.padding - self.window) // self.stride + 1 for size in view.shape[2:])
+        return View.dense((*view.shape[:2], *image), channels_last=True)
+
+
+@dataclass(frozen=True)
+class Tail:
+    """`pool(activation(norm(x + bias) * factors + residual))` on a dense `x`.
+
+    `operands` names the optional buffers that are given: bias, residual, factors (one a sample), gamma, beta, and
+      - mean and variance, for a BatchNorm in eval mode;
+      - running_mean, running_variance and batches, which one in training mode updates, and statistics if a convolution
+        has already computed them.
+    The output, the residual and the factors are of `out_dtype`. With a `slope`, forward keeps what backward needs.
+    """
+
+    view: View
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    operands: frozenset[str] = frozenset()
+    activation: Op = IDENTITY
+    norm: Norm | None = None
+    pool: Pool | None = None
+    slope: Slope | None = None
+    aligned: bool = True
+
+    @property
+    def channels(self) -> int:
+        return self.view.shape[1]
+
+    @property
+    def count(self) -> int:
+        """Values in one channel."""
+        return self.view.numel // self.channels
+
+    @property
+    def training(self) -> bool:
+        return self.norm is not None and self.norm.training
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def norm_dtype(self) -> torch.dtype:
+        return self.norm.dtype if self.norm else self.dtype
+
+    @property
+    def output_view(self) -> View:
+        return self.pool.output_view(self.view) if self.pool else self.view
