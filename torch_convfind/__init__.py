@@ -8,8 +8,12 @@ from .core.problem import Problem
 from .core.solver import NoSolverError, Solver
 from .dispatch.controls import find, register_solver, tuning, using
 from .dispatch.reporting import report
+from .ops.batchnorm import bn_act, conv_bn_act
 from .ops.functional import conv1d, conv2d, conv3d, conv_bias_act, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .ops.override import disable, enable
+from .rewrite.fusing import fuse
+from .rewrite.listing import fusions
+from .rewrite.patching import patch, unpatch
 from .runtime.files import ConvfindWarning
 
 __all__ = [
@@ -17,20 +21,26 @@ __all__ = [
     "NoSolverError",
     "Problem",
     "Solver",
+    "bn_act",
     "conv1d",
     "conv2d",
     "conv3d",
     "conv_bias_act",
+    "conv_bn_act",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
     "disable",
     "enable",
     "find",
+    "fuse",
+    "fusions",
     "nn",
+    "patch",
     "register_solver",
     "report",
     "solvers",
     "tuning",
+    "unpatch",
     "using",
 ]

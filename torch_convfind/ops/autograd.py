@@ -11,21 +11,8 @@ from ..algorithms import aten
 from ..core.problem import Direction, Geometry
 from ..dispatch.cache import Choice, choose
 from ..dispatch.scope import Scope
-
-_PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def is_ordinary(*tensors: object) -> bool:
-    """False for subclasses, and under transforms, modes and tracers: all of those know only the aten operator."""
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN:
-            return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._get_tracing_state()
-    )
+from .eligibility import is_ordinary
+from .tail import bias_gradient
 
 
 class Convolution(torch.autograd.Function):
@@ -39,21 +26,14 @@ class Convolution(torch.autograd.Function):
     def forward(ctx: Any, choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
         output = choice.run(*inputs)[0]
         ctx.choice, ctx.scope = choice, scope
-        epilogue = choice.problem.epilogue
-        if epilogue and epilogue[-1].kind == "relu":
-            ctx.save_for_backward(inputs[0], inputs[1], output)
-        else:
-            ctx.save_for_backward(inputs[0], inputs[1])
+        ctx.save_for_backward(inputs[0], inputs[1])
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         problem, scope = ctx.choice.problem, ctx.scope.resumed()
-        first, second, *activated = ctx.saved_tensors
-        _, _, wants_first, wants_second, *wants_more = ctx.needs_input_grad
-        if activated:
-            grad = torch.ops.aten.threshold_backward(grad, activated[0], 0)
-
+        first, second = ctx.saved_tensors
+        _, _, wants_first, wants_second, *wants_bias = ctx.needs_input_grad
         geometry = problem.geometry
         if problem.direction == "fwd":
             grads = gradients(grad, first, second, geometry, wants_first, wants_second, scope)
@@ -67,15 +47,7 @@ class Convolution(torch.autograd.Function):
                 compute("bwd_data", first, grad, second, geometry, scope) if wants_first else None,
                 compute("fwd", first, grad, second, geometry, scope) if wants_second else None,
             )
-        more = [
-            None if not wanted else bias_gradient(grad) if op.kind == "bias" else grad
-            for op, wanted in zip(problem.epilogue, wants_more, strict=False)
-        ]
-        return None, None, *grads, *more
-
-
-def bias_gradient(grad: Tensor) -> Tensor:
-    return grad.sum((0, *range(2, grad.dim())))
+        return None, None, *grads, *[bias_gradient(grad) if wanted else None for wanted in wants_bias]
 
 
 def run(choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.epilogue import BIAS, RELU, RESIDUAL, Ops
+from ..core.epilogue import ACTIVATIONS, BIAS, Op
 from ..dispatch.cache import choose
 from ..dispatch.scope import state
-from . import library
+from . import fused, library
+from .activations import Activation, parse_activation
 from .arguments import Ints, autocast, geometry_of, with_named_padding
-from .autograd import is_ordinary, run
+from .autograd import run
+from .eligibility import is_ordinary
 
 
 def _convolve(
@@ -29,13 +31,11 @@ def _convolve(
     groups: Any,
     output_padding: Any = 0,
     transposed: bool = False,
-    more: Ops = (),
-    residual: Tensor | None = None,
 ) -> Tensor | None:
-    """The result, with the operations in `more` applied after the bias, or None to leave the call to stock."""
+    """The result, or None to leave the call to stock."""
     compiling = torch.compiler.is_dynamo_compiling()
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    if not (library.takes(*tensors) and not more if compiling else is_ordinary(*tensors)):
+    if not (library.takes(*tensors) if compiling else is_ordinary(*tensors)):
         return None
     named = isinstance(padding, str) and not transposed
     geometry = geometry_of(rank, stride, 0 if named else padding, dilation, transposed, output_padding, groups)
@@ -53,10 +53,8 @@ def _convolve(
     if compiling:
         output = library.convolution(input, weight, rest[0] if rest else None, *geometry)
     else:
-        if residual is not None:
-            rest.append(residual.unsqueeze(0) if unbatched else residual)
         inputs, scope = (input, weight, *rest), state.scope
-        choice = choose("fwd", geometry, more if bias is None else (BIAS, *more), inputs, None, scope)
+        choice = choose("fwd", geometry, () if bias is None else (BIAS,), inputs, None, scope)
         if choice is None:
             return None
         output = run(choice, scope, *inputs)
@@ -121,18 +119,27 @@ def conv_bias_act(
     dilation: Ints = 1,
     groups: int = 1,
     *,
-    activation: str = "relu",
+    activation: Activation = "relu",
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`activation(conv2d(input, weight, bias) + residual)`, as one problem for Find."""
-    if activation not in ("relu", "identity"):
-        raise ValueError(f"activation must be 'relu' or 'identity', not {activation!r}")
-    more = (RESIDUAL,) * (residual is not None) + (RELU,) * (activation == "relu")
-    output = None
-    if residual is None or type(residual) is Tensor:
-        output = _convolve(2, input, weight, bias, stride, padding, dilation, groups, more=more, residual=residual)
-    if output is None:
-        output = conv2d(input, weight, bias, stride, padding, dilation, groups)
-        output = output if residual is None else output + residual
-        output = output.relu() if activation == "relu" else output
-    return output
+    """`activation(conv(input, weight, bias) + residual)`, differentiable, in one to three dimensions.
+
+    `activation` is a name such as "relu", "relu6", "gelu_tanh" or "identity", or the `torch.nn` module.
+    """
+    op, conv = parse_activation(activation), fused.Conv(weight, bias, stride, padding, dilation, groups)
+    if not torch.compiler.is_dynamo_compiling():
+        try:
+            return fused.run(input, conv, None, residual, op).output
+        except fused.Unfit:
+            pass
+    return add_and_activate(convolution_for(weight)(input, *conv), residual, op)
+
+
+def convolution_for(weight: Tensor) -> Any:
+    rank = weight.dim() - 2 if isinstance(weight, Tensor) else 2
+    return conv1d if rank == 1 else conv3d if rank == 3 else conv2d
+
+
+def add_and_activate(value: Tensor, residual: Tensor | None, activation: Op) -> Tensor:
+    """The end of a fused operator, by stock operators."""
+    return ACTIVATIONS[activation.kind](value if residual is None else value + residual, *activation.args)

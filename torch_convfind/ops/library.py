@@ -12,7 +12,8 @@ from ..core.epilogue import BIAS
 from ..dispatch.cache import choose
 from ..dispatch.scope import state
 from .arguments import geometry_of
-from .autograd import bias_gradient, compute
+from .autograd import compute
+from .tail import bias_gradient
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 _library = torch.library.Library("torch_convfind", "FRAGMENT")

@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..algorithms.passes import batchnorm
+from ..algorithms.passes import batchnorm, walk
 from ..algorithms.passes.tail import IDENTITY, TWO_SLOPES, Norm, Pool, Slope, Tail
 from ..core.device import Device
 from ..core.epilogue import ACTIVATIONS, Op
-from ..core.problem import VECTOR_BYTES
+from ..core.problem import DTYPE_NAMES, VECTOR_BYTES
 from ..core.view import View
 from ..runtime import driver
 from ..runtime.executable import Executable
+from .eligibility import is_plain_backward, lacks_passes
 
 _OPTIONAL = batchnorm.FORWARD_INPUTS[1:]
 
@@ -55,12 +56,15 @@ class Passes:
         return f"the {direction} pass of {self.tail.activation} on {list(self.tail.view.shape)} {self.tail.dtype}"
 
 
-def laid_out(tensor: Tensor, view: View) -> Tensor:
+def has_layout(tensor: Tensor, view: View) -> bool:
+    strides = tensor.stride()
+    return strides == view.strides or View(view.shape, strides).significant_strides == view.significant_strides
+
+
+def _laid_out(tensor: Tensor, view: View) -> Tensor:
     """`tensor`, or a copy of it, with this dense layout and aligned for vectors."""
-    if tensor.data_ptr() % VECTOR_BYTES == 0 and not tensor.is_neg():
-        strides = tensor.stride()
-        if strides == view.strides or View(view.shape, strides).significant_strides == view.significant_strides:
-            return tensor
+    if tensor.data_ptr() % VECTOR_BYTES == 0 and has_layout(tensor, view) and not tensor.is_neg():
+        return tensor
     return tensor.new_empty_strided(*view).copy_(tensor)
 
 
@@ -111,7 +115,7 @@ def run_tail(
 
 def _forward(passes: Passes, x: Tensor, residual: Tensor | None, *others: Any) -> list[Tensor]:
     view = passes.tail.view
-    return passes.forward.run(laid_out(x, view), residual if residual is None else laid_out(residual, view), *others)
+    return passes.forward.run(_laid_out(x, view), residual if residual is None else _laid_out(residual, view), *others)
 
 
 class _TailFunction(torch.autograd.Function):
@@ -133,23 +137,46 @@ class _TailFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         passes, needs = ctx.passes, ctx.needs_input_grad
         tail, view = passes.tail, passes.output_view
-        if needs_stock_backward(grad):
+        if not is_plain_backward(grad):
             return *_stock_backward(tail, needs, grad, *ctx.saved_tensors), None
         # Hooks on saved tensors may hand them back in another layout.
         x, factors, coefficients, kept, places = ctx.saved_tensors[:5]
         if kept is not None and tail.slope is not Slope.FROM_MASK:
-            kept = laid_out(kept, view)
-        places = places if places is None else laid_out(places, view)
-        grad = laid_out(grad, view)
-        results = passes.backward(any(needs[2:]), grad, laid_out(x, tail.view), factors, coefficients, kept, places)
+            kept = _laid_out(kept, view)
+        places = places if places is None else _laid_out(places, view)
+        grad = _laid_out(grad, view)
+        results = passes.backward(any(needs[2:]), grad, _laid_out(x, tail.view), factors, coefficients, kept, places)
         g, grad_beta = results.get("g", grad), results.get("grad_beta")
         gradients = (results.get("grad_x", g), g, grad_beta, results.get("grad_gamma"), grad_beta, None)
         return tuple([gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)])
 
 
-def needs_stock_backward(grad: Tensor) -> bool:
-    """Whether this backward is itself differentiated, vectorised or traced, which raw kernels cannot serve."""
-    return torch.is_grad_enabled() or type(grad) is not Tensor or not torch._C._has_storage(grad)
+@functools.lru_cache(maxsize=4096)
+def _after_epilogue(view: View, dtype: torch.dtype, device: torch.device, activation: Op) -> Passes | None:
+    if dtype not in DTYPE_NAMES or lacks_passes(device) or walk.declines(view):
+        return None
+    slope = Slope.NONE if activation == IDENTITY else Slope.FROM_OUTPUT
+    return Passes(Tail(view, dtype, dtype, frozenset({"bias"}), activation, slope=slope), device)
+
+
+def bias_gradient(grad: Tensor) -> Tensor:
+    if is_plain_backward(grad):
+        view = View(tuple(grad.shape), grad.stride())
+        if passes := _after_epilogue(view, grad.dtype, grad.device, IDENTITY):
+            return passes.backward(True, _laid_out(grad, view), None, None, None, None, None)["grad_beta"]
+    return grad.sum((0, *range(2, grad.dim())))
+
+
+def through_output(grad: Tensor, output: Tensor, view: View, activation: Op, wants_bias: bool) -> tuple[Tensor, Any]:
+    """In one pass, the gradient before an activation in `INVERTIBLE`, and if wanted that of the bias."""
+    if is_plain_backward(grad) and (passes := _after_epilogue(view, grad.dtype, grad.device, activation)):
+        results = passes.backward(wants_bias, _laid_out(grad, view), None, None, None, _laid_out(output, view), None)
+        return results["g"], results.get("grad_beta")
+    if activation.kind == "relu":
+        grad = torch.ops.aten.threshold_backward(grad, output, 0)
+    else:
+        grad = getattr(torch.ops.aten, f"{activation.kind}_backward")(grad, output)
+    return grad, bias_gradient(grad) if wants_bias else None
 
 
 def _stock_backward(tail: Tail, needs: tuple[bool, ...], grad: Tensor, *saved: Any) -> list[Tensor | None]:

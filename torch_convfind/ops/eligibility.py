@@ -1,0 +1,39 @@
+"""Which tensors may be handed to a kernel as raw memory."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..runtime import compiler
+from ..runtime.driver import describe_device
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_ordinary(*tensors: object) -> bool:
+    """False for subclasses, and under transforms, modes and tracers: all of those know only the aten operator."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_tracing_state()
+    )
+
+
+def is_plain_backward(grad: Tensor) -> bool:
+    """False if this backward is itself differentiated, vectorised or traced."""
+    return not torch.is_grad_enabled() and is_ordinary(grad) and torch._C._has_storage(grad)
+
+
+@functools.cache
+def lacks_passes(device: torch.device) -> str | None:
+    """Why the streaming passes cannot run on this device, if they cannot."""
+    if device.type == "cuda":
+        return compiler.unavailable(describe_device(device))
+    return None if device.type == "cpu" else f"the tensors are on {device.type}"

@@ -1,0 +1,64 @@
+"""Reads the operands of a fused call from stock modules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ..core.epilogue import Op
+from . import fused
+from .norm import BatchNorm
+
+NORM_RANKS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
+
+
+def is_hooked(module: Any) -> bool:
+    """Whether calling `module` does anything besides its class's `forward`, global hooks apart."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl
+        or "forward" in module.__dict__
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def padded(conv: Any, input: Tensor) -> tuple[Tensor, Any]:
+    """The input with `conv`'s padding applied unless that is zeros, and the padding left to the convolution."""
+    if conv.padding_mode == "zeros":
+        return input, conv.padding
+    return F.pad(input, conv._reversed_padding_repeated_twice, mode=conv.padding_mode), 0
+
+
+def run_modules(
+    input: Any, conv: Any, norm: Any, frozen: bool, residual: Tensor | None, activation: Op, extras: fused.Extras
+) -> fused.Result:
+    """`fused.run` on a convolution module and a BatchNorm module, either of which may be None."""
+    if not isinstance(input, torch.Tensor):
+        raise fused.Unfit("the input is not a tensor")
+    if norm is not None:
+        ranks = next((ranks for cls, ranks in NORM_RANKS.items() if isinstance(norm, cls)), (4,))
+        if input.dim() not in ranks:
+            raise fused.Unfit("the input has the wrong number of dimensions")
+        norm = BatchNorm.of(norm, frozen)
+    if conv is None:
+        return fused.run(input, None, norm, residual, activation, extras)
+    x, padding = padded(conv, input)
+    operands = fused.Conv(conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups)
+    if x is input:
+        return fused.run(x, operands, norm, residual, activation, extras)
+    return fused.run(x, operands, norm, residual, activation, extras._replace(forks=False))._replace(input=input)

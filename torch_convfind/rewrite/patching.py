@@ -1,0 +1,89 @@
+"""`patch` and `unpatch`: send a model's convolution modules through the dispatcher, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..nn import Conv2d, ConvBiasAct2d
+from ..ops import functional
+from ..ops.modules import padded
+from .wrapping import FUSED, INTERCEPTED, ROUTED, Method, divert, unwrapped
+
+Model = TypeVar("Model", bound=nn.Module)
+
+DIRECT = (nn.Conv1d, nn.Conv2d, nn.Conv3d, Conv2d)
+CONVOLUTIONS = (*DIRECT, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+_BY_RANK = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
+_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    torch.conv1d: functional.conv1d,
+    torch.conv2d: functional.conv2d,
+    torch.conv3d: functional.conv3d,
+    torch.conv_transpose1d: functional.conv_transpose1d,
+    torch.conv_transpose2d: functional.conv_transpose2d,
+    torch.conv_transpose3d: functional.conv_transpose3d,
+}
+
+
+def patch(model: Model) -> Model:
+    """Send every convolution module of `model` through the dispatcher. Works in place and returns `model`.
+
+    The modules stay the same objects of the same classes, with their hooks, parametrizations and `state_dict` keys.
+    Copies of a patched model are patched too; modules added afterwards need another call.
+    """
+    for module in modules_of(model, "patch"):
+        if not isinstance(module, CONVOLUTIONS) or type(module) is ConvBiasAct2d:
+            continue
+        if has_stock_forward(module):
+            divert(type(module), "_conv_forward", ROUTED, _conv_forward)
+            vars(module)[ROUTED] = True
+        else:
+            divert(type(module), "forward", INTERCEPTED, _intercepted_forward)
+            vars(module)[INTERCEPTED] = True
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch` and `fuse` on `model`. Works in place and returns `model`."""
+    for module in modules_of(model, "unpatch"):
+        for flag in (ROUTED, INTERCEPTED, FUSED):
+            vars(module).pop(flag, None)
+    return model
+
+
+def modules_of(model: nn.Module, caller: str) -> list[nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller}() takes a torch.nn.Module, not {type(model).__name__}")
+    return list(model.modules())
+
+
+def has_stock_forward(module: nn.Module) -> bool:
+    """Whether `module` computes exactly what `torch.nn.Conv1d`, `Conv2d` or `Conv3d` does."""
+    return any(
+        isinstance(module, stock)
+        and all(
+            unwrapped(getattr(type(module), name)) is unwrapped(getattr(stock, name))
+            for name in ("forward", "_conv_forward")
+        )
+        for stock in DIRECT
+    )
+
+
+def _conv_forward(_: Method, conv: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    input, padding = padded(conv, input)
+    return _BY_RANK[len(conv.kernel_size)](input, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
+
+
+class _Interception(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+
+
+def _intercepted_forward(forward: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with _Interception():
+        return forward(module, *args, **kwargs)
