@@ -115,7 +115,7 @@ def _site_note(site: Site, modules: list[Any]) -> Note:
     if len(site.nodes) == 1 and site.norm is None:
         return (), site.stopped_by
     if site.fallback:
-        return (), f"its latest call fell back: {site.fallback}"
+        return _site_note(site.ran, modules)[0] if site.ran else (), f"its latest call fell back: {site.fallback}"
     present = {
         "conv": site.conv is not None,
         "bias": site.conv is not None and modules[site.conv].bias is not None,

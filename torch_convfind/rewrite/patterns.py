@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from ..algorithms.passes.tail import IDENTITY, Pool
 from ..core.epilogue import Op
 from ..ops.activations import parse_activation
+from ..ops.fused import Extras
 from ..ops.modules import is_hooked
 from . import known
 from .graph import Graph, Kind, Node, leaves
@@ -34,7 +36,8 @@ class Site:
     forks: bool = False  # later users of the input add their gradient in this convolution's backward-data
     feeds_convolutions: bool = False  # and nothing else, so under autocast nothing sees the output's own type
     stopped_by: str | None = None  # why it reaches no further, where it might have
-    fallback: str | None = None  # why its latest call ran unfused
+    fallback: str | None = None  # why its latest call was not wholly fused
+    ran: Site | None = None  # the part that then was
     pooled_apart: bool = False  # its latest call left the pool to stock PyTorch
 
     @property
@@ -48,6 +51,19 @@ class Site:
     @property
     def is_fused(self) -> bool:
         return len(self.nodes) > 1 or self.norm is not None or self.forks
+
+    @functools.cached_property
+    def extras(self) -> Extras:
+        drop = self.drop and (lambda ones, node=self.drop: node.target(ones, *node.args[1:]))
+        return Extras(drop, self.pool, self.forks, self.feeds_convolutions)
+
+    @functools.cached_property
+    def before_add(self) -> Site | None:
+        """What can still be fused when the residual broadcasts, or has another type or layout."""
+        if self.residual is None or self.norm is None:
+            return None
+        length = sum(part is not None for part in (self.conv, self.norm, self.drop))
+        return Site(self.nodes[:length], self.conv, self.norm, self.drop, forks=self.forks)
 
 
 def find_sites(graph: Graph, modules: list[nn.Module]) -> list[Site]:

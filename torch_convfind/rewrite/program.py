@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..ops.fused import Extras, Unfit
+from ..ops.fused import Unfit
 from ..ops.modules import run_modules
 from ..ops.norm import BatchNorm
 from . import known
@@ -26,8 +27,6 @@ class Program:
         self._inputs = [node for node in graph.nodes if node.kind is Kind.INPUT]
         norms = [node.target for node in graph.nodes if node.kind is Kind.NORM]
         self._frozen = {index for index in norms if modules and known.norm_class(modules[index]).frozen}  # type: ignore[union-attr]
-
-        self._extras = {site: _extras(site) for site in self.sites}
 
         site_of = {node: site for site in self.sites if site.is_fused for node in site.nodes}
         order = [
@@ -59,22 +58,31 @@ class Program:
         return _resolved(self.graph.result, modules, values)
 
     def _run_site(self, site: Site, modules: list[Any], values: dict[Node, Any]) -> None:
-        source = site.source
-        conv, norm = (None if index is None else modules[index] for index in (site.conv, site.norm))
-        residual = site.residual and values[site.residual]
+        """The whole site fused; failing that, what comes before its add; and the remaining calls one by one."""
         try:
-            if site.residual and residual is None:
-                raise Unfit("the residual is None")
-            values[site.last], values[source], site.pooled_apart = run_modules(
-                values[source], conv, norm, site.norm in self._frozen, residual, site.activation, self._extras[site]
-            )
+            self._run_fused(site, modules, values)
             site.fallback = None
             return
         except Unfit as reason:
-            site.fallback = str(reason)
-        for before, node in zip([None, *site.nodes], site.nodes, strict=False):
-            values[node] = self._call(node, modules, values)
-            values.pop(before, None)  # type: ignore[arg-type]
+            site.fallback, site.ran = str(reason), None
+        if head := site.before_add:
+            with contextlib.suppress(Unfit):
+                self._run_fused(head, modules, values)
+                site.ran = head
+        for place in range(len(site.ran.nodes) if site.ran else 0, len(site.nodes)):
+            values[site.nodes[place]] = self._call(site.nodes[place], modules, values)
+            if place:
+                del values[site.nodes[place - 1]]
+
+    def _run_fused(self, site: Site, modules: list[Any], values: dict[Node, Any]) -> None:
+        conv = None if site.conv is None else modules[site.conv]
+        norm = None if site.norm is None else modules[site.norm]
+        source, residual = site.source, site.residual and values[site.residual]
+        if site.residual and residual is None:
+            raise Unfit("the residual is None")
+        values[site.last], values[source], site.pooled_apart = run_modules(
+            values[source], conv, norm, site.norm in self._frozen, residual, site.activation, site.extras
+        )
 
     def _call(self, node: Node, modules: list[Any], values: dict[Node, Any]) -> Any:
         function = node.target
@@ -85,11 +93,6 @@ class Program:
             function = functools.partial(alone, modules[function])
         kwargs = node.kwargs and _resolved(node.kwargs, modules, values)
         return function(*_resolved(node.args, modules, values), **kwargs)
-
-
-def _extras(site: Site) -> Extras:
-    drop = site.drop and (lambda ones, node=site.drop: node.target(ones, *node.args[1:]))
-    return Extras(drop, site.pool, site.forks, site.feeds_convolutions)
 
 
 def _frozen_forward(module: Any, x: Tensor) -> Tensor:
