@@ -16,23 +16,9 @@ from torch_convfind.ops import tail as ops
 from torch_convfind.ops.activations import parse_activation
 from torch_convfind.runtime import compiler, source
 
-from ..emulator import EmulatedGpu
-from ..harness import HAS_GPU
-
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 NAMES = [name if name != "clamp" else "relu6" for name in ACTIVATIONS]
 on_gpu = pytest.mark.gpu
-
-
-@pytest.fixture
-def kernels(monkeypatch):
-    """The device on which tensors meet the GPU's kernels."""
-    if not HAS_GPU:
-        gpu = EmulatedGpu()
-        monkeypatch.setattr(ops, "target", lambda device: (gpu.device, gpu))
-    ops._passes.cache_clear()
-    yield "cuda" if HAS_GPU else "cpu"
-    ops._passes.cache_clear()
 
 
 def check(device, shape, dtype=FP32, nhwc=True, activation="relu", norm="train", residual=False, **options):

@@ -93,6 +93,12 @@ def own_input_as_residual(self, x):
     return F.silu(self.bn1(x) + x)
 
 
+def unpacks(self, x):
+    n, c, h, w = x.shape
+    low, high = first(self, x).chunk(2, dim=1)
+    return (low * high).reshape(n, c // 2, h * w)
+
+
 def returns_a_structure(self, x):
     return {"a": [first(self, x), None], "b": (torch.sigmoid(self.conv2(x))[..., 1:] * self.bn2.weight[0], 3)}
 
@@ -111,6 +117,7 @@ def returns_a_structure(self, x):
         (broadcast_residual, {"conv1": "conv batch_norm"}),
         (number_as_residual, {"conv1": "conv batch_norm"}),
         (own_input_as_residual, {"bn1": "batch_norm residual silu"}),
+        (unpacks, {"conv1": "conv batch_norm relu"}),
         (returns_a_structure, {"conv1": "conv batch_norm relu", "conv2": "conv bias sigmoid"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

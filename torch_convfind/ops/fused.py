@@ -15,12 +15,13 @@ from torch import Tensor
 
 from ..algorithms.passes import pool as pooling
 from ..algorithms.passes import walk
-from ..algorithms.passes.tail import IDENTITY, INVERTIBLE, Norm, Pool
+from ..algorithms.passes.tail import IDENTITY, INVERTIBLE, Pool
 from ..core.epilogue import BIAS, RESIDUAL, STATISTICS, Op, batch_norm
 from ..core.problem import DTYPE_NAMES, Geometry
 from ..core.view import View
 from ..dispatch.cache import Choice, choose
 from ..dispatch.scope import state
+from . import expansion
 from .arguments import autocast, geometry_of, with_named_padding
 from .eligibility import is_ordinary, lacks_passes
 from .fused_autograd import convolve
@@ -108,6 +109,13 @@ def run(
             return Result(*_finish(y, choice.problem.y, y.dtype, None, None, None, None, IDENTITY, extras, input))
         return Result(y, x if forks else input)
 
+    if norm and norm.training and not (bias or extras.drop or extras.pool):
+        widened = expansion.output_view(x, weight, geometry, norm, activation, extras.feeds_convolutions)
+        if widened:
+            _check(widened, x, norm, residual, extras)
+            y, x = expansion.run(x, weight, widened, norm, residual, activation, forks)
+            return Result(y, x if forks else input)
+
     # A bias goes with the activation, so that one pass makes both gradients; before a BatchNorm it cannot.
     late_bias = bias[0] if bias and not norm else None
     if late_bias is not None:
@@ -194,11 +202,9 @@ def _finish(
     pool = extras.pool if extras.pool and pooling.applies(extras.pool, view, y.device.type) else None
     factors = extras.drop and extras.drop(y.new_ones((len(y), *[1] * (y.dim() - 1)), dtype=out_dtype))
     if norm:
-        mean, variance, gamma, beta, training, momentum, eps, batches, _ = norm
-        if batches is not None and momentum is None:
-            batches.add_(1)
+        mean, variance, gamma, beta, training, _, _, batches, _ = norm
         buffers = (None, None, statistics, mean, variance, batches) if training else (mean, variance, *_NO_OPERANDS[:4])
-        description = Norm(eps, norm.dtype(y.dtype), training, momentum)
+        description = norm.begin(y.dtype)
         y = run_tail(
             y, view, out_dtype, (residual, factors, None, gamma, beta, *buffers), activation, description, pool
         )

@@ -64,7 +64,7 @@ class _FusedConvolution(torch.autograd.Function):
         # The input's gradient comes last, so that the next pass finds it in L2.
         geometry, scope = problem.geometry, scope.resumed()
         grad_w = compute("bwd_weights", x, w, grad, geometry, scope) if wants_w else None
-        grad_x = _input_gradient(x, w, grad, joined, geometry, scope) if wants_x else None
+        grad_x = input_gradient(x, w, grad, joined, geometry, scope) if wants_x else None
         more = [
             None if not wanted else grad_bias if op.kind == "bias" else grad
             for op, wanted in zip(problem.epilogue, wants_more, strict=False)
@@ -72,7 +72,7 @@ class _FusedConvolution(torch.autograd.Function):
         return None, grad_x, grad_w, *more
 
 
-def _input_gradient(
+def input_gradient(
     x: Tensor, w: Tensor, grad: Tensor, joined: Tensor | None, geometry: Geometry, scope: Scope
 ) -> Tensor:
     if joined is None:

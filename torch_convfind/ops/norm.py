@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..algorithms.passes.tail import Norm
+
 
 class BatchNorm(NamedTuple):
     mean: Tensor | None
@@ -61,6 +63,12 @@ class BatchNorm(NamedTuple):
             if tensor is not None:
                 return tensor.dtype
         return otherwise
+
+    def begin(self, input_dtype: torch.dtype) -> Norm:
+        """Describes it to the passes, which must then run. They count the batch, unless they divide by that count."""
+        if self.batches is not None and self.momentum is None:
+            self.batches.add_(1)
+        return Norm(self.eps, self.dtype(input_dtype), self.training, self.momentum)
 
     def stock(self, x: Tensor) -> Tensor:
         """The same by stock operators, for a BatchNorm that counts no batches."""

@@ -61,7 +61,7 @@ def has_layout(tensor: Tensor, view: View) -> bool:
     return strides == view.strides or View(view.shape, strides).significant_strides == view.significant_strides
 
 
-def _laid_out(tensor: Tensor, view: View) -> Tensor:
+def laid_out(tensor: Tensor, view: View) -> Tensor:
     """`tensor`, or a copy of it, with this dense layout and aligned for vectors."""
     if tensor.data_ptr() % VECTOR_BYTES == 0 and has_layout(tensor, view) and not tensor.is_neg():
         return tensor
@@ -115,7 +115,7 @@ def run_tail(
 
 def _forward(passes: Passes, x: Tensor, residual: Tensor | None, *others: Any) -> list[Tensor]:
     view = passes.tail.view
-    return passes.forward.run(_laid_out(x, view), residual if residual is None else _laid_out(residual, view), *others)
+    return passes.forward.run(laid_out(x, view), residual if residual is None else laid_out(residual, view), *others)
 
 
 class _TailFunction(torch.autograd.Function):
@@ -142,10 +142,10 @@ class _TailFunction(torch.autograd.Function):
         # Hooks on saved tensors may hand them back in another layout.
         x, factors, coefficients, kept, places = ctx.saved_tensors[:5]
         if kept is not None and tail.slope is not Slope.FROM_MASK:
-            kept = _laid_out(kept, view)
-        places = places if places is None else _laid_out(places, view)
-        grad = _laid_out(grad, view)
-        results = passes.backward(any(needs[2:]), grad, _laid_out(x, tail.view), factors, coefficients, kept, places)
+            kept = laid_out(kept, view)
+        places = places if places is None else laid_out(places, view)
+        grad = laid_out(grad, view)
+        results = passes.backward(any(needs[2:]), grad, laid_out(x, tail.view), factors, coefficients, kept, places)
         g, grad_beta = results.get("g", grad), results.get("grad_beta")
         gradients = (results.get("grad_x", g), g, grad_beta, results.get("grad_gamma"), grad_beta, None)
         return tuple([gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)])
@@ -163,14 +163,14 @@ def bias_gradient(grad: Tensor) -> Tensor:
     if is_plain_backward(grad):
         view = View(tuple(grad.shape), grad.stride())
         if passes := _after_epilogue(view, grad.dtype, grad.device, IDENTITY):
-            return passes.backward(True, _laid_out(grad, view), None, None, None, None, None)["grad_beta"]
+            return passes.backward(True, laid_out(grad, view), None, None, None, None, None)["grad_beta"]
     return grad.sum((0, *range(2, grad.dim())))
 
 
 def through_output(grad: Tensor, output: Tensor, view: View, activation: Op, wants_bias: bool) -> tuple[Tensor, Any]:
     """In one pass, the gradient before an activation in `INVERTIBLE`, and if wanted that of the bias."""
     if is_plain_backward(grad) and (passes := _after_epilogue(view, grad.dtype, grad.device, activation)):
-        results = passes.backward(wants_bias, _laid_out(grad, view), None, None, None, _laid_out(output, view), None)
+        results = passes.backward(wants_bias, laid_out(grad, view), None, None, None, laid_out(output, view), None)
         return results["g"], results.get("grad_beta")
     if activation.kind == "relu":
         grad = torch.ops.aten.threshold_backward(grad, output, 0)

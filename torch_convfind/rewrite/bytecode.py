@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 
 _REFUSED = {
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "writes to a global"),
@@ -45,3 +45,9 @@ def tests_identity(code: CodeType) -> bool:
             if (step.opname == "IS_OP" or step.opname.endswith("_NONE")) and before.opname != "LOAD_ATTR":
                 return True
     return False
+
+
+def unpacking(frame: FrameType) -> int | None:
+    """How many names the statement `a, b = value` that `frame` is running assigns, if it is running one."""
+    current = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti][-1]
+    return current.arg if current.opname == "UNPACK_SEQUENCE" else None

@@ -200,6 +200,8 @@ class _Matcher:
             return "a call that may have side effects comes before the next step"
         if len(site.nodes) > 1:
             return None
+        if user.kind is Kind.CONV:
+            return f"followed by {self.graph.modules[user.target].path}, a convolution"
         if user in self.taken:
-            return "its result is another site's input or residual"
+            return "its result is another convolution's residual"
         return f"followed by {getattr(user.target, '__name__', None) or getattr(user.target, 'name', 'a call')}"

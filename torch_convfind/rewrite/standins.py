@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import nn
 
+from . import bytecode
 from .graph import Kind, Node, Untraceable
 from .known import Method
 
@@ -50,10 +52,24 @@ class Value:
             return lambda *args, **kwargs: tracer.record(Kind.FUNCTION, Method(name), (self, *args), kwargs)
         return tracer.record(Kind.FUNCTION, getattr, (self, name))
 
+    def __iter__(self) -> Iterator[Value]:
+        count = bytecode.unpacking(sys._getframe(1))
+        if count is None:
+            raise Untraceable("loops over a tensor, a shape or a call's result")
+        tracer = slot(self, "tracer")
+        items = tracer.record(Kind.FUNCTION, _unpack, (self, count))
+        return iter([items[index] for index in range(count)])
+
     __bool__ = __int__ = __float__ = __index__ = __contains__ = _refuse("branches on a tensor or its shape")
-    __iter__ = __len__ = __hash__ = _refuse("unpacks a tensor, a shape or a call's result")
+    __len__ = __hash__ = _refuse("takes the length or hash of a tensor or a call's result")
     __str__ = __repr__ = __format__ = _refuse("formats a tensor")
     __setattr__ = __delattr__ = _refuse("sets an attribute of a tensor")
+
+
+def _unpack(values: Any, count: int) -> tuple[Any, ...]:
+    if len(values := tuple(values)) != count:
+        raise ValueError(f"expected {count} values to unpack, got {len(values)}")
+    return values
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Value]:

@@ -1,0 +1,120 @@
+"""Training BatchNorm after a widening 1x1 convolution, from its input's moments. See csrc/cuda/passes/expansion.cuh."""
+
+from __future__ import annotations
+
+import torch
+
+from ...core.device import Device
+from ...core.plan import Address, Constants, Kernel, Launch, Params, Plan, ceil_div
+from ...core.problem import Operand
+from ...core.view import View
+from .pointwise import channel_outputs, channel_params
+from .reduce import PARTIALS, sum_partials
+from .tail import IDENTITY, Tail
+from .walk import MOST_ROWS, THREADS, activation_number
+
+FORWARD_INPUTS = ("x", "w", "gamma", "beta", "running_mean", "running_variance", "batches")
+BACKWARD_INPUTS = ("grad", "out", "x", "w", "projection", "coefficients")
+
+_MOST_CHANNELS = 128  # a warp's products must fit its registers
+_STAGES, _MIXING_WARPS = 4, 16
+
+
+def pays(channels: int, y: View, device: Device) -> bool:
+    """Whether a bf16 channels-last `y` is so large, and so much wider than its input, that not storing it is faster."""
+    widened = y.shape[1]
+    fits = channels % 8 == widened % 8 == 0 and channels <= _MOST_CHANNELS and y.numel // widened <= MOST_ROWS
+    return fits and widened >= 2 * channels and 2 * y.numel > device.l2_bytes
+
+
+def forward(tail: Tail, channels: int, device: Device) -> tuple[Plan, dict[str, Operand]]:
+    """The plan on `FORWARD_INPUTS` for a tail whose input has so many `channels`, and what it writes."""
+    statistics = {"mean": Address("mean"), "variance": Address("variance")}
+    params: Params = {
+        **_addresses("x", "w", "moments", "mean", "variance", "projection"),
+        "channel": channel_params(tail) | statistics,
+        "reciprocal_count": 1 / tail.count,
+    }
+    project = _small("Project", tail, channels, params, tail.channels // 4, warps=4)
+    outputs = {name: _floats(tail.channels) for name in statistics} | {
+        "projection": _floats(tail.channels + 1, channels)
+    }
+    return _moments(tail, channels, device, gram=True) + project, outputs | channel_outputs(tail)
+
+
+def backward(tail: Tail, w: View, device: Device) -> tuple[Plan, dict[str, Operand]]:
+    """The plan on `BACKWARD_INPUTS`, and what it writes. Without an activation there is no `g`, as it equals `grad`."""
+    (k, c, *taps), share = w.shape, {"reciprocal_count": 1 / tail.count}
+    written = _addresses("grad_w", "scaled_w", "grad_gamma", "grad_beta", "slopes")
+    first: Params = {**_addresses("w", "moments", "projection", "coefficients"), **written, **share}
+    second: Params = {
+        **_addresses("w", "scaled_w", "slopes"),
+        "sums": Address("grad_beta"),
+        **_addresses("projection", "mixing", "offset"),
+        **share,
+    }
+    plan = _moments(tail, c, device, gram=False) + Plan((), {"slopes": 4 * k})
+    plan += _small("WeightGradient", tail, c, first, k // 4, warps=4) + _small(
+        "Mixing", tail, c, second, c, _MIXING_WARPS
+    )
+    outputs = {
+        **dict.fromkeys(("grad_w", "scaled_w"), Operand(w, tail.dtype)),
+        **dict.fromkeys(("grad_gamma", "grad_beta"), _floats(k)),
+        "mixing": Operand(View.dense((c, c, *taps), channels_last=True), tail.dtype),
+        "offset": Operand(View.dense((c,)), tail.dtype),
+    }
+    return plan, outputs if tail.activation == IDENTITY else outputs | {"g": Operand(tail.view, tail.dtype)}
+
+
+def _moments(tail: Tail, c: int, device: Device, gram: bool) -> Plan:
+    k, wide, masks = c if gram else tail.channels, ceil_div(c, 16) * 16, not gram and tail.activation != IDENTITY
+    slices = ceil_div(k, 256 if wide <= 32 else 128)
+    width = ceil_div(k, 16 * slices) * 16
+    row_bytes = 2 * wide + 16 + (0 if gram else (1 + masks) * (2 * width + 16))
+    resident = 1 if gram else 2
+    room = min(device.shared_bytes // resident - 1024, 112 << 10) // _STAGES
+    if room < 16 * row_bytes:
+        resident, room = 1, device.shared_bytes // _STAGES
+    rows = min(room // row_bytes // 16 * 16, 256)
+    parts = min(ceil_div(tail.count, rows), max(1, device.processors * resident // slices))
+    constants: Constants = {
+        "T": tail.dtype,
+        "C": c,
+        "K": k,
+        "SLICE": width,
+        "ROWS": rows,
+        "STAGES": _STAGES,
+        "GRAM": gram,
+    }
+    constants = {**constants, "ACTIVATION": activation_number(tail) if masks else 0}
+    a, b, *_ = *tail.activation.args, 0.0, 0.0
+    params: Params = {
+        "x": Address("x"),
+        "left": Address("x" if gram else "grad"),
+        "out": Address("out") if masks else None,
+        "g": Address("g") if masks else None,
+        "partial": Address(PARTIALS),
+        "a": a,
+        "b": b,
+        "rows": tail.count,
+        "parts": parts,
+    }
+    name = "convfind_covariance" if gram else "convfind_gradient_moments"
+    kernel = Kernel(name, "passes/expansion.cuh", "Moments", constants, THREADS, resident)
+    launch = Launch(kernel, (parts * slices,), params, _STAGES * rows * row_bytes, dependent=True)
+    count = k * (c + 2)
+    return Plan((launch,), {"moments": 4 * count}) + sum_partials(torch.float32, parts, (count,), (1,), out="moments")
+
+
+def _small(template: str, tail: Tail, channels: int, params: Params, blocks: int, warps: int) -> Plan:
+    constants: Constants = {"T": tail.dtype, "C": channels, "K": tail.channels, "WARPS": warps}
+    kernel = Kernel(f"convfind_expansion_{template.lower()}", "passes/expansion.cuh", template, constants, 32 * warps)
+    return Plan((Launch(kernel, (blocks,), params, 4 * warps * (channels + 1), dependent=True),))
+
+
+def _addresses(*names: str) -> dict[str, Address]:
+    return {name: Address(name) for name in names}
+
+
+def _floats(*shape: int) -> Operand:
+    return Operand(View.dense(shape), torch.float32)
