@@ -19,10 +19,15 @@ from ..runtime.executable import Executable
 from .adapters.adapted import Adapted
 from .aten import Aten
 from .aten_fused import AtenCudnn, AtenPointwise
+from .cuda.halo_sm90 import HaloSm90
+from .cuda.igemm_sm90 import IgemmSm90
 from .direct import Direct
 
 # Most specialised first: with torch's deterministic flags on, the first that applies is used.
-TUNED: tuple[Solver, ...] = ()
+TUNED: tuple[Solver, ...] = (
+    HaloSm90(),
+    IgemmSm90(),
+)
 
 _solvers: dict[str, Solver] = {}
 

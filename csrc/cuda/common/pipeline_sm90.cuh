@@ -1,0 +1,105 @@
+// What the warp-specialised Hopper kernels share: a ring of stages that TMA fills and wgmma drains.
+// Consumers are the block's first warpgroups and the producer is its last.
+#pragma once
+
+#include "common/hopper.cuh"
+
+namespace convfind {
+
+// Every operand in shared memory is rows of 64 elements under the 128-byte swizzle.
+constexpr int ROW_BYTES = 128, BOX_BYTES = 64 * ROW_BYTES;
+
+// A wgmma matrix descriptor. `group` is the distance between groups of 8 rows, and `block`, for an MN-major operand,
+// that between runs of 64 along M or N. The swizzle follows the address, so all three may be any whole number of rows.
+DEVICE u64 describe_matrix(u32 address, u32 group = 8 * ROW_BYTES, u32 block = BOX_BYTES) {
+  return u64((address & 0x3ffff) >> 4 | block >> 4 << 16) | u64(group >> 4 | 1u << 30) << 32;
+}
+
+// The descriptor of the matrix `bytes` further on.
+DEVICE u64 advanced(u64 descriptor, u32 bytes) {
+  return (descriptor & 0xffffffff00000000ull) | u32(u32(descriptor) + (bytes >> 4));
+}
+
+// Where the 16-byte `unit` of a row lies in a swizzled buffer.
+DEVICE u32 swizzled(int row, int unit) { return row * ROW_BYTES + (unit ^ row % 8) * 16; }
+
+// The same value in every lane, in a way that lets the compiler keep it in a uniform register.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// One thread's position in the ring. Each stage has a barrier that says it is full and one that says it is free.
+template <int Stages>
+struct Ring {
+  static constexpr int BYTES = 16 * Stages;
+  u32 barriers;
+  u32 stage = 0, lap = 0;
+
+  DEVICE void initialise(int consumer_warps) const {
+    UNROLLED (int s = 0; s < Stages; ++s)
+      init_barrier(barriers + 16 * s, 1), init_barrier(barriers + 16 * s + 8, consumer_warps);
+  }
+
+  // The producer waits for the stage to be free, and gets the barrier on which `bytes` of loads must land.
+  DEVICE u32 fill(int bytes) const {
+    await_barrier(barriers + 16 * stage + 8, lap ^ 1);
+    arrive_expecting(barriers + 16 * stage, bytes);
+    return barriers + 16 * stage;
+  }
+
+  DEVICE void await_full() const { await_barrier(barriers + 16 * stage, lap); }
+  DEVICE void release(u32 used) const {
+    if (threadIdx.x % 32 == 0) arrive(barriers + 16 * used + 8);
+  }
+
+  DEVICE void advance() {
+    if (++stage == Stages) stage = 0, lap ^= 1;
+  }
+  DEVICE void skip(u32 steps) {
+    lap ^= (stage + steps) / Stages & 1;
+    stage = (stage + steps) % Stages;
+  }
+
+  // Issues `multiply(stage, step)` for one or more steps, freeing each stage once the step after it is under way.
+  // Calls `issued()` when the tensor cores have been given the last, and returns when they have finished.
+  template <class Multiply, class Issued>
+  DEVICE void drain(int steps, const Multiply& multiply, const Issued& issued) {
+    u32 previous = 0;
+    for (int step = 0; step < steps; ++step) {
+      await_full();
+      begin_wgmma();
+      multiply(stage, step);
+      commit_wgmma();
+      await_wgmma<1>();
+      if (step > 0) release(previous);
+      previous = stage;
+      advance();
+    }
+    issued();
+    await_wgmma<0>();
+    release(previous);
+  }
+};
+
+// Ping-pong: two consumers take turns on the tensor cores, so that each one's epilogue hides behind the other's MMAs.
+// It uses named barriers 1 and 2.
+struct Turns {
+  int consumer;
+  DEVICE void begin() const {
+    if (consumer == 1) pass();
+  }
+  DEVICE void await() const { sync_threads(1 + consumer, 256); }
+  DEVICE void pass() const { arrive_threads(2 - consumer, 256); }
+};
+
+// Moves registers from the producer to the consumers, if an even share cannot hold their accumulators.
+template <int Consumers, int Accumulators>
+struct RegisterSplit {
+  static constexpr bool NEEDED = Consumers > 1 && Accumulators > (Consumers == 2 ? 96 : 64);
+  static DEVICE void as_producer() {
+    if constexpr (NEEDED) shrink_registers<Consumers == 2 ? 56 : 32>();
+  }
+  static DEVICE void as_consumer() {
+    if constexpr (NEEDED) grow_registers<Consumers == 2 ? 224 : 160>();
+  }
+};
+
+}  // namespace convfind

@@ -1,0 +1,209 @@
+// The epilogue of igemm_sm90.cuh. Each warp works alone, on pieces of 16 pixels x 64 channels.
+//
+// A piece goes from registers to a swizzled buffer, and from there to memory by TMA, or with SCATTER (the phases of
+// strided backward-data) by 16-byte stores. A residual is copied into the same buffers while the tile is multiplied.
+// With a bias, BatchNorm or statistics, the plan keeps each block to one run of output channels.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "common/pipeline_sm90.cuh"
+
+namespace convfind {
+
+template <class Config>
+class IgemmOutput {
+  using T = typename Config::T;
+  using Fused = Epilogue<Config>;
+  static constexpr int ROW_BLOCKS = Config::ROW_BLOCKS, TILE_N = Config::TILE_N, CHUNKS = TILE_N / 64;
+  static constexpr int WARPS = 4 * Config::CONSUMERS, PIECE_BYTES = 16 * ROW_BYTES, BUFFERS = Config::BUFFERS;
+  static constexpr int AFFINE_AT = WARPS * BUFFERS * PIECE_BYTES, CONSUMER_BARRIER = 3;
+  static constexpr int MOMENTS_AT = AFFINE_AT + (Fused::HAS_AFFINE ? TILE_N * 8 : 0);
+  static constexpr bool SCATTER = Config::SCATTER;
+  static_assert(!Fused::HAS_RESIDUAL || BUFFERS == ROW_BLOCKS * CHUNKS, "a residual needs a buffer for every piece");
+  static_assert(!(SCATTER && Fused::HAS_STATISTICS), "statistics count on the pixels of a tile being consecutive");
+
+ public:
+  static constexpr int BYTES = MOMENTS_AT + (Fused::HAS_STATISTICS ? WARPS * TILE_N * 8 : 0);
+
+  // The pixels that tiles are cut from: those of the output, or of one phase.
+  struct Grid {
+    u32 pixels, height, width, column_tiles, tiles;
+  };
+  struct Params {
+    TensorMap map;
+    T* values;
+    u64 empty_phases;  // a bit for each phase h * stride_w + w
+    Grid grid;
+    u32 channels, pixels, height, width, stride_h, stride_w;
+    EpilogueParams epilogue;
+  };
+
+  DEVICE IgemmOutput(const Params& params, u8* shared, int warp) : p_(params), shared_(shared), warp_(warp) {
+    if constexpr (Fused::HAS_STATISTICS) {
+      UNROLLED (int n = 0; n < CHUNKS; ++n) own_moments(n) = {};
+    }
+    if constexpr (Fused::HAS_AFFINE) {
+      for (u32 i = threadIdx.x; i < TILE_N; i += 32 * WARPS)
+        reinterpret_cast<Affine<float>*>(shared + AFFINE_AT)[i] =
+            Fused::channel(p_.epilogue, min(own_column() + i, p_.channels - 1));
+      sync_threads(CONSUMER_BARRIER, 32 * WARPS);
+    }
+  }
+
+  // `pixel` is the first of this warpgroup's rows.
+  DEVICE void begin_tile(u32 pixel, u32 column, u32 phase_h, u32 phase_w) {
+    pixel_ = pixel + warp_ % 4 * 16, column_ = column;
+    if constexpr (SCATTER || Fused::HAS_RESIDUAL) {
+      UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
+        offsets_[m] = offset_of(pixel_ + 64 * m + lane() % 16, phase_h, phase_w);
+    }
+    if constexpr (Fused::HAS_RESIDUAL) {
+      await_buffers<0>();
+      UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
+        UNROLLED (int n = 0; n < CHUNKS; ++n)
+          for_each_vector(m, n, [&](u32 in_piece, int offset, bool real) {
+            const T* from = static_cast<const T*>(p_.epilogue.residual) + (real ? offset : 0);
+            copy_async<16>(shared_address(buffer(m * CHUNKS + n)) + in_piece, from, real);
+          });
+      commit_copies();
+    }
+  }
+
+  // With `zero`, the sums are taken to be zero.
+  DEVICE void store_tile(const float (&sums)[ROW_BLOCKS][TILE_N / 2], bool zero) {
+    if constexpr (Fused::HAS_RESIDUAL) {
+      await_copies<0>();
+      __syncwarp();
+    }
+    UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
+      UNROLLED (int n = 0; n < CHUNKS; ++n) {
+        if (n > 0 && column_ + 64 * n >= p_.channels) continue;
+        u8* piece = buffer(Fused::HAS_RESIDUAL ? m * CHUNKS + n : next_buffer_++ % BUFFERS);
+        if constexpr (!Fused::HAS_RESIDUAL) await_buffers<BUFFERS - 1>();
+        stage(shared_address(piece), &sums[m][32 * n], n, zero);
+        if constexpr (SCATTER) {
+          __syncwarp();
+          for_each_vector(m, n, [&](u32 in_piece, int offset, bool real) {
+            const uint4 vector = *reinterpret_cast<const uint4*>(piece + in_piece);
+            if (real) *reinterpret_cast<uint4*>(p_.values + offset) = vector;
+          });
+        } else {
+          fence_async_proxy();
+          __syncwarp();
+          if (lane() == 0) {
+            store_box(p_.map, shared_address(piece), column_ + 64 * n, pixel_ + 64 * m);
+            commit_stores();
+          }
+        }
+        if constexpr (Fused::HAS_STATISTICS)
+          add_to_moments(piece, own_moments(n), int(p_.grid.pixels) - int(pixel_ + 64 * m));
+      }
+  }
+
+  DEVICE void finish() {
+    await_buffers<0>();
+    if constexpr (Fused::HAS_STATISTICS) {
+      sync_threads(CONSUMER_BARRIER, 32 * WARPS);
+      for (u32 i = threadIdx.x; i < TILE_N && own_column() + i < p_.channels; i += 32 * WARPS) {
+        double sum = 0, squares = 0;
+        UNROLLED (int warp = 0; warp < WARPS; ++warp) {
+          const float2 one = reinterpret_cast<const float2*>(shared_ + MOMENTS_AT)[warp * TILE_N + i];
+          sum += one.x, squares += one.y;
+        }
+        p_.epilogue.statistics[blockIdx.x / p_.grid.column_tiles * p_.channels + own_column() + i] = {float(sum),
+                                                                                                      float(squares)};
+      }
+    }
+  }
+
+  // Run by warp number `warp` of `warps` in the whole grid.
+  static DEVICE void zero_empty_phases(const Params& p, u32 warp, u32 warps) {
+    for (u32 first = 32 * warp; first < p.pixels; first += 32 * warps) {
+      const u32 pixel = first + lane(),
+                phase = pixel / p.width % p.height % p.stride_h * p.stride_w + pixel % p.width % p.stride_w;
+      const int empty = pixel < p.pixels && (p.empty_phases >> phase & 1);
+#pragma unroll 1
+      for (int i = 0; i < 32; ++i) {
+        if (!__shfl_sync(~0u, empty, i)) continue;
+        uint4* vectors = reinterpret_cast<uint4*>(p.values + (first + i) * p.channels);
+#pragma unroll 1
+        for (u32 v = lane(); v < p.channels / 8; v += 32) vectors[v] = {};
+      }
+    }
+  }
+
+ private:
+  static DEVICE int lane() { return threadIdx.x % 32; }
+  DEVICE u32 own_column() const { return blockIdx.x % p_.grid.column_tiles * TILE_N; }
+  DEVICE float4& own_moments(int chunk) const {
+    return reinterpret_cast<float4*>(shared_ + MOMENTS_AT)[(warp_ * CHUNKS + chunk) * 32 + lane()];
+  }
+  DEVICE u8* buffer(u32 index) const { return shared_ + (warp_ * BUFFERS + index) * PIECE_BYTES; }
+
+  // Waits until this warp may overwrite all but its `Pending` newest buffers.
+  template <int Pending>
+  DEVICE void await_buffers() const {
+    if (!SCATTER && lane() == 0) await_stores<Pending>();
+    __syncwarp();
+  }
+
+  // The element at which a pixel of the grid starts in the output, or -1.
+  DEVICE int offset_of(u32 pixel, u32 phase_h, u32 phase_w) const {
+    if (pixel >= p_.grid.pixels) return -1;
+    if constexpr (!SCATTER) return pixel * p_.channels;
+    const u32 line = pixel / p_.grid.width, n = line / p_.grid.height;
+    const u32 h = line % p_.grid.height * p_.stride_h + phase_h, w = pixel % p_.grid.width * p_.stride_w + phase_w;
+    return h < p_.height && w < p_.width ? ((n * p_.height + h) * p_.width + w) * p_.channels : -1;
+  }
+
+  // Calls `visit(byte in the piece, element in the output, whether that exists)` for this lane's four vectors.
+  template <class Visit>
+  DEVICE void for_each_vector(int m, int n, const Visit& visit) const {
+    const u32 channel = column_ + 64 * n + lane() % 8 * 8;
+    UNROLLED (int first = 0; first < 16; first += 4) {
+      const int row = first + lane() / 8, offset = __shfl_sync(~0u, offsets_[m], row);
+      visit(swizzled(row, lane() % 8), offset + channel, offset >= 0 && channel < p_.channels);
+    }
+  }
+
+  DEVICE void stage(u32 piece, const float* sums, int chunk, bool zero) const {
+    const auto* affines = reinterpret_cast<const float4*>(shared_ + AFFINE_AT) + 32 * chunk + lane() % 4;
+    UNROLLED (int j = 0; j < 4; ++j) {
+      const u32 row = piece + swizzled(lane() % 16, 2 * j + lane() / 16);
+      u32 pairs[4] = {};
+      if constexpr (Fused::HAS_RESIDUAL) load_matrices(pairs, row);
+      UNROLLED (int i = 0; i < 4; ++i) {
+        const float4 affine = Fused::HAS_AFFINE ? affines[8 * j + i / 2 * 4] : float4{};
+        const float2 residual = unpack<T>(pairs[i]);
+        const float* pair = sums + 8 * j + 2 * i;
+        pairs[i] = pack<T>(Fused::apply(p_.epilogue, zero ? 0.f : pair[0], {affine.x, affine.y}, residual.x),
+                           Fused::apply(p_.epilogue, zero ? 0.f : pair[1], {affine.z, affine.w}, residual.y));
+      }
+      store_matrices(row, pairs);
+    }
+  }
+
+  // Each lane reads two channels down the staged piece, so no lane needs another's sums.
+  static DEVICE void add_to_moments(const u8* piece, float4& moments, int rows) {
+    float4 own = {};
+    const auto add = [&](int row) {
+      const float2 v = unpack<T>(*reinterpret_cast<const u32*>(piece + swizzled(row, lane() / 4) + lane() % 4 * 4));
+      own = {own.x + v.x, own.y + v.x * v.x, own.z + v.y, own.w + v.y * v.y};
+    };
+    if (rows >= 16) {
+      UNROLLED (int row = 0; row < 16; ++row) add(row);
+    } else {
+#pragma unroll 1
+      for (int row = 0; row < rows; ++row) add(row);
+    }
+    moments = {moments.x + own.x, moments.y + own.y, moments.z + own.z, moments.w + own.w};
+  }
+
+  const Params& p_;
+  u8* const shared_;
+  const int warp_;
+  u32 pixel_, column_, next_buffer_ = 0;
+  int offsets_[ROW_BLOCKS];
+};
+
+}  // namespace convfind

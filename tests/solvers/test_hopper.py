@@ -1,0 +1,140 @@
+"""igemm_sm90 and halo_sm90."""
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from torch_convfind.algorithms import registry
+from torch_convfind.core.device import H100, Device
+from torch_convfind.core.problem import DIRECTIONS
+
+from ..harness import (
+    EPILOGUES,
+    HALVES,
+    HAS_GPU,
+    applies,
+    assert_compiles_cleanly,
+    geometries,
+    half_problem,
+    seeded,
+    verify,
+)
+
+EACH_DIRECTION = pytest.mark.parametrize("direction", DIRECTIONS)
+CHANNELS = st.integers(1, 40 if HAS_GPU else 10).map(lambda eighths: 8 * eighths)
+
+
+@EACH_DIRECTION
+@seeded(4, 25)
+@given(data=st.data())
+def test_igemm_on_any_shape(direction, data):
+    image, taps, options = data.draw(geometries(taps=4 if HAS_GPU else 2, image=40 if HAS_GPU else 9))
+    n, c, k = data.draw(st.integers(1, 3)), data.draw(CHANNELS), data.draw(CHANNELS)
+    dtype = data.draw(st.sampled_from(HALVES))
+    epilogue = () if direction == "bwd_weights" else data.draw(st.sampled_from([(), *EPILOGUES]))
+    problem = half_problem(
+        (n, c, *image), (k, c, *taps), direction=direction, dtype=dtype, epilogue=epilogue, **options
+    )
+    assume(applies("igemm_sm90", problem))
+    verify("igemm_sm90", problem, data.draw(st.integers(0, 99)))
+
+
+@EACH_DIRECTION
+@seeded(2, 12)
+@given(data=st.data())
+def test_halo_on_any_shape(direction, data):
+    image, taps, options = data.draw(geometries(taps=3, stride=1, image=60 if HAS_GPU else 8))
+    n, c, k = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 8)) * 8, data.draw(CHANNELS)
+    dtype, epilogue = data.draw(st.sampled_from(HALVES)), data.draw(st.sampled_from([(), *EPILOGUES]))
+    if direction == "bwd_data":
+        c, k = k, c
+    if direction == "bwd_weights":
+        image, taps, epilogue = [size + 6 for size in image], (3, 3), ()
+    problem = half_problem(
+        (n, c, *image), (k, c, *taps), direction=direction, dtype=dtype, epilogue=epilogue, **options
+    )
+    assume(applies("halo_sm90", problem))
+    verify("halo_sm90", problem, data.draw(st.integers(0, 99)))
+
+
+# Enough tiles that persistent blocks loop, with tails in pixels and in both channel counts.
+BATCH = 350 if HAS_GPU else 6
+
+
+@pytest.mark.parametrize(
+    ("direction", "config"),
+    [
+        ("fwd", {"tile_m": 64, "tile_n": 64, "resident": 1}),
+        ("fwd", {"tile_m": 192, "tile_n": 64, "resident": 0}),
+        ("bwd_data", {"tile_m": 128, "tile_n": 128, "pingpong": 1, "resident": 0}),
+        ("bwd_weights", {"tile_m": 64, "tile_n": 64, "stream": 1}),
+        ("bwd_weights", {"tile_m": 128, "tile_n": 128, "stream": 0}),
+    ],
+)
+def test_igemm_loops_over_tiles(direction, config):
+    verify("igemm_sm90", half_problem((BATCH, 72, 9, 11), (88, 72, 1, 1), direction=direction), config)
+
+
+@pytest.mark.parametrize("epilogue", [(), ("bias", "residual", "relu")])
+@pytest.mark.parametrize(("taps", "padding"), [(1, 0), (3, 1)])
+def test_strided_backward_data(taps, padding, epilogue):
+    options = {"stride": 2, "padding": padding, "direction": "bwd_data", "epilogue": epilogue}
+    problem = half_problem((BATCH, 24, 13, 14), (16, 24, taps, taps), **options)
+    verify("igemm_sm90", problem, None if HAS_GPU else {"tile_m": 64, "resident": int(bool(epilogue))})
+
+
+@pytest.mark.parametrize("epilogue", EPILOGUES[2:4], ids=["residual", "statistics"])
+@pytest.mark.parametrize(
+    ("solver", "config"), [("igemm_sm90", {"tile_m": 64, "tile_n": 64, "resident": 0}), ("halo_sm90", {"rows": 8})]
+)
+def test_epilogue_over_many_tiles(solver, config, epilogue):
+    verify(solver, half_problem((BATCH // 2, 16, 11, 10), (72, 16, 1, 2), epilogue=epilogue), config)
+
+
+@EACH_DIRECTION
+def test_transposed_1d_and_nchw_arrive_through_adapters(direction):
+    options = {"transposed": True, "stride": 2, "output_padding": 1, "channels_last": False, "direction": direction}
+    verify("igemm_sm90", half_problem((2, 16, 21), (16, 24, 3), **options), 0)
+
+
+@pytest.mark.gpu
+@EACH_DIRECTION
+@pytest.mark.parametrize(("solver", "channels"), [("igemm_sm90", 264), ("halo_sm90", 64)])
+def test_every_config(solver, channels, direction):
+    verify(solver, half_problem((40, channels, 29, 31), (channels, channels, 3, 3), padding=1, direction=direction))
+
+
+@pytest.mark.parametrize(
+    ("solver", "problem", "count"),
+    [
+        ("igemm_sm90", half_problem((128, 256, 14, 14), (256, 256, 3, 3), padding=1), 8),
+        ("igemm_sm90", half_problem((128, 256, 14, 14), (1024, 256, 1, 1), epilogue=EPILOGUES[1]), 6),
+        ("igemm_sm90", half_problem((128, 256, 14, 14), (1024, 256, 1, 1), epilogue=EPILOGUES[2]), 6),
+        ("igemm_sm90", half_problem((128, 256, 14, 14), (512, 256, 1, 1), stride=2, direction="bwd_data"), 6),
+        (
+            "igemm_sm90",
+            half_problem((128, 256, 14, 14), (256, 256, 3, 3), direction="bwd_weights", dtype=torch.half),
+            6,
+        ),
+        *[("halo_sm90", half_problem((128, 64, 56, 56), (64, 64, 3, 3), direction=d), 2) for d in DIRECTIONS],
+        *[("halo_sm90", half_problem((128, 64, 56, 56), (64, 64, 3, 3), epilogue=e), 1) for e in EPILOGUES[1:3]],
+    ],
+    ids=str,
+)
+def test_compiles_without_spills(solver, problem, count):
+    assert_compiles_cleanly(solver, problem, pick=slice(count))
+
+
+@pytest.mark.parametrize(
+    ("problem", "device", "reason"),
+    [
+        (half_problem((1, 64, 8, 8), (64, 64, 1, 1)), Device("cuda", "A100", 108, 80, 163 << 10), "Hopper"),
+        (half_problem((1, 60, 8, 8), (64, 60, 1, 1)), H100, "divisible by 8"),
+        (half_problem((1, 64, 8, 8), (64, 64, 1, 1), dtype=torch.float32), H100, "bf16 and fp16"),
+        (half_problem((1, 64, 8, 8), (64, 64, 3, 3), padding=200, dilation=200), H100, "range of TMA"),
+        (half_problem((512, 64, 256, 256), (64, 64, 1, 1)), H100, "2^31"),
+    ],
+)
+def test_declines(problem, device, reason):
+    assert reason in registry.declines("igemm_sm90", problem, device)

@@ -1,0 +1,121 @@
+"""What the sm_90a solvers share: their requirements, and tensor maps of channels-last operands."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from ...core.device import Device
+from ...core.plan import Address, Im2col, TensorMap, ceil_div
+from ...core.problem import Problem
+from .phases import Phase, phases
+from .requirements import unless_half_channels_last
+
+ROW_BYTES = 128
+BOX_BYTES = 64 * ROW_BYTES
+STAGE_BARRIER_BYTES = 16
+MOST_STAGES = 8
+# Rates fitted to an H100's times for every config on the benchmark's layers.
+_TILE_ELEMENTS_PER_US, _LOADED_BYTES_PER_US, MEMORY_BYTES_PER_US = 49e3, 100e3, 3e6
+
+
+def unless_dense_on_hopper(problem: Problem, device: Device) -> str | None:
+    if device.arch != 90:
+        return "it needs a Hopper GPU (compute capability 9.0)"
+    if problem.geometry.groups > 1:
+        return "it takes no groups"
+    if problem.x.shape[1] % 8 or problem.y.shape[1] % 8:
+        return "TMA needs channel counts divisible by 8"
+    return unless_half_channels_last(problem, device)
+
+
+def _map(
+    problem: Problem, buffer: str, sizes: tuple[int, ...], box: tuple[int, ...], walk: Im2col | None = None
+) -> TensorMap:
+    strides = [2 * sizes[0]]
+    for size in sizes[1:-1]:
+        strides.append(strides[-1] * size)
+    return TensorMap(Address(buffer), problem.dtype, sizes, tuple(strides), (64, *box), im2col=walk)
+
+
+def _image_sizes(problem: Problem, name: str) -> tuple[int, ...]:
+    n, c, h, w = problem.views.get(name, problem.output_view).shape
+    return c, w, h, n
+
+
+def pixels_map(problem: Problem, name: str, pixels: int) -> TensorMap:
+    """An image as a matrix [pixel][channel], in boxes of 64 channels."""
+    c, w, h, n = _image_sizes(problem, name)
+    return _map(problem, name, (c, w * h * n), (pixels,))
+
+
+def patch_map(problem: Problem, name: str, height: int, width: int) -> TensorMap:
+    """An image, or the residual, in rectangles of 64 channels."""
+    return _map(problem, name, _image_sizes(problem, name), (width, height, 1))
+
+
+def filter_map(problem: Problem, filters: int) -> TensorMap:
+    """The weight as [filter][tap][channel], in boxes of 64 channels of one tap."""
+    k, c, r, s = problem.w.shape
+    return _map(problem, "w", (c, r * s, k), (1, filters))
+
+
+def overlapped(*times: float) -> float:
+    """The time of work that runs side by side: the longest, and a little more when another comes close."""
+    return sum(time**4 for time in times) ** 0.25
+
+
+def step_us(tile_m: int, tile_n: int, stage_bytes: float) -> float:
+    """An estimate, only for ordering configs, of one processor loading and multiplying 64 terms of a tile."""
+    return overlapped(tile_m * tile_n / _TILE_ELEMENTS_PER_US, stage_bytes / _LOADED_BYTES_PER_US)
+
+
+def memory_us(problem: Problem) -> float:
+    return 2 * sum(view.numel for view in problem.views.values()) / MEMORY_BYTES_PER_US
+
+
+def stages_that_fit(free_bytes: int, stage_bytes: int) -> int:
+    return min(MOST_STAGES, free_bytes // (stage_bytes + STAGE_BARRIER_BYTES))
+
+
+@dataclass(frozen=True)
+class Walk:
+    """How the pixels of one phase, `height` x `width` an image, step over the source."""
+
+    source: str
+    phases: tuple[Phase, ...]
+    height: int
+    width: int
+    step: tuple[int, ...]
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    reach: int
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is just the source's pixels in order, which TMA loads faster as a plain matrix."""
+        return self.reach == 0 and self.step == (1, 1) and self.lower == self.upper == (0, 0)
+
+    def map(self, problem: Problem, pixels: int) -> TensorMap:
+        if self.is_pointwise:
+            return pixels_map(problem, self.source, pixels)
+        walk = Im2col(self.lower[::-1], self.upper[::-1], self.step[::-1], pixels)
+        return _map(problem, self.source, _image_sizes(problem, self.source), (), walk)
+
+
+@functools.lru_cache(maxsize=64)
+def walk_of(problem: Problem) -> Walk:
+    stride, listed = problem.geometry.stride, tuple(phases(problem))
+    offsets = [(tap.dh, tap.dw) for phase in listed for tap in phase.taps] or [(0, 0)]
+    lower, highest = (tuple(map(extreme, zip(*offsets, strict=True))) for extreme in (min, max))
+    if problem.direction == "bwd_data":
+        source, step = "y", (1, 1)
+        grid = tuple(map(ceil_div, problem.x.shape[2:], stride))
+    else:
+        source, step, grid = "x", stride, problem.y.shape[2:]
+    sizes = problem.views[source].shape[2:]
+    upper = tuple(
+        low + (count - 1) * u + 1 - size for low, count, u, size in zip(lower, grid, step, sizes, strict=True)
+    )
+    reach = max(high - low for low, high in zip(lower, highest, strict=True))
+    return Walk(source, listed, grid[0], grid[1], step, lower, upper, reach)
