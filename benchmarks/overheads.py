@@ -1,0 +1,108 @@
+"""What Find costs on a GPU: ResNet-50's first tuning step, a tuned step's peak memory, and a cache hit's host time.
+
+The first figure means what it says only if TORCH_CONVFIND_CACHE names an empty folder, so by default it is given one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torchvision
+
+import torch_convfind as cf
+
+from . import suite
+
+Step = Callable[[], Any]
+
+
+def seconds(step: Step, repeats: int = 1) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / repeats
+
+
+def peak_bytes(step: Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - held
+
+
+def training_step(model: torch.nn.Module, x: torch.Tensor) -> Step:
+    labels = torch.randint(1000, (len(x),), device="cuda")
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = torch.nn.functional.cross_entropy(model(x), labels)
+        loss.backward()
+        model.zero_grad()
+
+    return step
+
+
+def resnet50() -> dict[str, float]:
+    model = torchvision.models.resnet50().cuda().to(memory_format=torch.channels_last)
+    x = torch.randn(128, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
+    stock, ours = training_step(model, x), training_step(cf.patch(copy.deepcopy(model)), x)
+    with cf.tuning():
+        first = seconds(ours)
+    for step in (stock, ours):
+        seconds(step, 3)
+    return {
+        "first_tuning_step_s": first,
+        "stock_step_ms": 1e3 * seconds(stock, 10),
+        "patched_step_ms": 1e3 * seconds(ours, 10),
+        "peak_memory_ratio": peak_bytes(ours) / peak_bytes(stock),
+    }
+
+
+def host_time(*names: str, exclude: tuple[str, ...] = ()) -> dict[str, float]:
+    """Forward plus backward of a layer so small that the GPU is never waited for."""
+    layout = {"device": "cuda", "dtype": torch.bfloat16, "memory_format": torch.channels_last}
+    stock = torch.nn.Conv2d(64, 64, 3, padding=1, bias=False).to(**layout)  # type: ignore[call-overload]
+    x, grad = (torch.randn(2, 64, 14, 14).to(**layout).requires_grad_() for _ in range(2))  # type: ignore[call-overload]
+    steps = [
+        lambda m=m: torch.autograd.grad(m(x), (x, m.weight), grad) for m in (stock, cf.patch(copy.deepcopy(stock)))
+    ]
+    with cf.using(*names, exclude=exclude):
+        with cf.tuning():
+            steps[1]()
+        rounds = [[1e6 * seconds(step, 200) for step in steps] for _ in range(11)]
+    stock_us, ours_us = map(statistics.median, zip(*rounds, strict=True))
+    return {"stock_us": stock_us, "ours_us": ours_us, "ratio": ours_us / stock_us}
+
+
+def main() -> None:
+    parser = suite.parser(__doc__, "overheads")
+    parser.add_argument("--cache", help="an empty folder to leave the records in")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU")
+    torch.backends.cudnn.benchmark = True
+    with contextlib.nullcontext(arguments.cache) if arguments.cache else tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCH_CONVFIND_CACHE"] = cache
+        os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC keeps a cache of its own
+        results = {
+            "resnet50": resnet50(),
+            "hit_on_our_kernels": host_time(exclude=("aten",)),
+            "hit_on_stock": host_time("aten"),
+        }
+    suite.save(arguments, "cuda", results)
+    for name, figures in results.items():
+        print(name, *(f"{key}={value:.2f}" for key, value in figures.items()))
+
+
+if __name__ == "__main__":
+    main()
