@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +22,8 @@ from .aten_fused import AtenCudnn, AtenPointwise
 from .cuda.halo_sm90 import HaloSm90
 from .cuda.igemm_sm90 import IgemmSm90
 from .direct import Direct
+from .im2col_gemm import Im2colGemm
+from .winograd import Winograd
 
 # Most specialised first: with torch's deterministic flags on, the first that applies is used.
 TUNED: tuple[Solver, ...] = (
@@ -89,13 +91,23 @@ class Candidate:
         return Executable(self.plan, list(problem.inputs), problem.outputs, where, label)
 
 
-def candidates(name: str, problem: Problem, device: Device, everything: bool = True) -> Iterator[Candidate]:
-    """A solver's candidates, best guess first: none if it declines, and its shortlist unless `everything`."""
+def candidates(
+    name: str,
+    problem: Problem,
+    device: Device,
+    everything: bool = True,
+    fits: Callable[[int], bool] | None = None,
+) -> Iterator[Candidate]:
+    """A solver's candidates, best guess first: none if it declines, and its shortlist unless `everything`.
+
+    The shortlist is drawn from those whose workspace `fits`.
+    """
     if declines(name, problem, device) is None:
         solver = _solvers[name]
-        for config in itertools.islice(solver.configs(problem, device), None if everything else solver.shortlist):
-            yield Candidate(solver, dict(config), problem, device)
+        offered = (Candidate(solver, dict(config), problem, device) for config in solver.configs(problem, device))
+        fitting = (candidate for candidate in offered if fits is None or fits(candidate.plan.workspace_bytes))
+        yield from itertools.islice(fitting, None if everything else solver.shortlist)
 
 
-for _solver in (Aten(), AtenPointwise(), AtenCudnn(), *TUNED, Direct()):
+for _solver in (Aten(), AtenPointwise(), AtenCudnn(), *TUNED, Direct(), Winograd(), Im2colGemm()):
     add(_solver)

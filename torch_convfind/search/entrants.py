@@ -40,11 +40,13 @@ def entrants(
     for name in names or registry.solvers():
         allowed = policy.allows(name, problem.direction)
         reason = registry.declines(name, problem, device) if allowed else "using() leaves it out"
-        offered = [] if reason else list(registry.candidates(name, problem, device, search))
-        if usable := [c for c in offered if not c.unavailable and policy.fits(c.plan.workspace_bytes)]:
+        offered = [] if reason else list(registry.candidates(name, problem, device, search, policy.fits))
+        if usable := [c for c in offered if not c.unavailable]:
             admitted += usable
         else:
-            reason = reason or (offered[0].unavailable if offered else "it has no config for this problem")
+            reason = reason or (offered[0].unavailable if offered else None)
+            if not (reason or any(registry.candidates(name, problem, device))):
+                reason = "it has no config for this problem"
             declined.append(Result(name, {}, "declined", reason=reason or "it needs more than the workspace limit"))
     return admitted, declined
 
