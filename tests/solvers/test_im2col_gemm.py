@@ -106,7 +106,7 @@ def test_matmul_flags_do_not_reach_the_convolution(device, fresh, monkeypatch):
     x, w = torch.randn(2, 32, 16, 16, device=device), torch.randn(64, 32, 3, 3, device=device)
     seen, product = set(), gemm.product
     monkeypatch.setattr(gemm, "product", lambda *args: (seen.add(flags.fp32_precision), product(*args)))
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.set_float32_matmul_precision("medium")
     try:
         loosened = flags.fp32_precision

@@ -225,7 +225,9 @@ class _Planner:
             row = sum(self.width_of(n) * self.dtype_of(n).itemsize for n in "xy" if not self.in_place(n, pixels))
             return images * math.prod(space) * self.groups * row
 
-        for axis, least in enumerate([1, *(reach if backward else _ONES)]):
+        # A thin tile of x would be mostly halo, so every axis is cut to a few filters' reach before any goes below.
+        floors = [[4 * span for span in reach], reach] if backward else [[1, 1, 1]]
+        for axis, least in (step for floor in floors for step in enumerate([1, *floor])):
             if cost(axis, sizes[axis]) > budget:
                 fitting = bisect.bisect_right(range(1, sizes[axis]), budget, key=functools.partial(cost, axis))
                 sizes[axis] = max(fitting, min(least, sizes[axis]))
