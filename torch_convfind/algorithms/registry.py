@@ -20,15 +20,20 @@ from .adapters.adapted import Adapted
 from .aten import Aten
 from .aten_fused import AtenCudnn, AtenPointwise
 from .cuda.halo_sm90 import HaloSm90
+from .cuda.igemm_sm80 import IgemmSm80
 from .cuda.igemm_sm90 import IgemmSm90
+from .cuda.thin import Grouped, Thin
 from .direct import Direct
 from .im2col_gemm import Im2colGemm
 from .winograd import Winograd
 
 # Most specialised first: with torch's deterministic flags on, the first that applies is used.
 TUNED: tuple[Solver, ...] = (
+    Thin(),
+    Grouped(),
     HaloSm90(),
     IgemmSm90(),
+    IgemmSm80(),
 )
 
 _solvers: dict[str, Solver] = {}

@@ -1,0 +1,11 @@
+// The type that moves 2, 4, 8 or 16 aligned bytes in one instruction.
+#pragma once
+
+#include "common/scalar.cuh"
+
+namespace convfind {
+
+template <int Bytes>
+using Bits = select<Bytes == 16, uint4, select<Bytes == 8, uint2, select<Bytes == 4, u32, u16>>>;
+
+}  // namespace convfind

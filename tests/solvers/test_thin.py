@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from torch_convfind.algorithms import registry
+from torch_convfind.core.device import H100
+from torch_convfind.core.problem import DIRECTIONS
+
+from ..harness import EPILOGUES, HALVES, applies, assert_compiles_cleanly, geometries, half_problem, seeded, verify
+
+EACH_DIRECTION = pytest.mark.parametrize("direction", DIRECTIONS)
+# Input, weight, stride and padding. Each stands for a path through the kernels.
+LAYERS = {
+    "stem": ((2, 3, 21, 37), (24, 3, 7, 7), 2, 3),
+    "patches": ((2, 3, 16, 24), (40, 3, 4, 4), 4, 0),
+    "to_rgb_in_passes": ((1, 136, 9, 19), (3, 136, 3, 3), 1, 1),
+    "even_filter": ((5, 16, 10, 10), (16, 16, 4, 4), 2, 1),
+    "four_byte_pixels": ((2, 18, 7, 20), (18, 18, 3, 3), 1, 1),
+    "stride_past_the_filter": ((1, 19, 13, 13), (48, 19, 1, 1), 2, 1),
+    "ranges_of_outputs": ((3, 6, 2, 3), (270, 6, 1, 1), 1, 0),
+    "packed_groups_with_a_tail": ((2, 76, 7, 7), (76, 4, 3, 3), 1, 1),
+    "strided_groups": ((2, 72, 9, 11), (72, 24, 3, 3), 2, 1),
+}
+
+
+def solver_of(problem):
+    return "grouped" if problem.geometry.groups > 1 else "thin"
+
+
+def layer(name, **options):
+    input, weight, stride, padding = LAYERS[name]
+    return half_problem(input, weight, stride=stride, padding=padding, groups=input[1] // weight[1], **options)
+
+
+@EACH_DIRECTION
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer(name, direction):
+    problem = layer(name, direction=direction)
+    verify(solver_of(problem), problem, pick=0)
+
+
+@st.composite
+def problems(draw, direction, grouped):
+    image, taps, options = draw(geometries(taps=4, dilation=2, image=14))
+    if grouped:
+        groups, widths = draw(st.integers(2, 9)), st.sampled_from([2, 4, 6, 8, 12, 16, 24])
+        c, k = draw(widths), draw(widths)
+    else:
+        groups, (c, k) = 1, draw(st.permutations([draw(st.integers(1, 20)), draw(st.integers(1, 70))]))
+    options |= {"groups": groups, "direction": direction, "dtype": draw(st.sampled_from(HALVES))}
+    if direction != "bwd_weights":
+        options["epilogue"] = draw(st.sampled_from([(), *EPILOGUES]))
+    return half_problem((draw(st.integers(1, 3)), c * groups, *image), (k * groups, c, *taps), **options)
+
+
+@EACH_DIRECTION
+@pytest.mark.parametrize("solver", ["thin", "grouped"])
+@seeded(3, 10)
+@given(data=st.data())
+def test_any_geometry_config_and_epilogue(solver, direction, data):
+    problem = data.draw(problems(direction, solver == "grouped"))
+    assume(applies(solver, problem))
+    verify(solver, problem, pick=data.draw(st.integers(0, 47)))
+
+
+@pytest.mark.parametrize("name", ["stem", "packed_groups_with_a_tail"])
+def test_statistics_come_from_the_kernel(name):
+    problem = layer(name, epilogue=("bias", "statistics"))
+    first = next(registry.candidates(solver_of(problem), problem, H100))
+    assert [launch.kernel.template for launch in first.plan.launches] == ["Thin", "FinishStatistics"]
+    verify(solver_of(problem), problem, pick=1)
+
+
+@pytest.mark.parametrize(("direction", "arch"), [("fwd", 80), ("bwd_data", 90), ("bwd_weights", 120)])
+@pytest.mark.parametrize(("c", "k", "taps", "groups"), [(3, 64, 7, 1), (256, 256, 3, 32)])
+def test_compiles_within_the_least_shared_memory(c, k, taps, groups, direction, arch):
+    options = {"stride": 2, "padding": taps // 2, "groups": groups, "direction": direction}
+    problem = half_problem((64, c, 112, 112), (k, c // groups, taps, taps), **options)
+    assert_compiles_cleanly(solver_of(problem), problem, replace(H100, arch=arch, shared_bytes=99 << 10))
+
+
+def test_the_batch_size_reaches_no_kernel():
+    small, large = (half_problem((n, 3, 64, 64), (32, 3, 3, 3), stride=2) for n in (5, 96))
+    first = next(registry.candidates("thin", small, H100))
+    assert replace(first, problem=large).sources == first.sources

@@ -1,0 +1,144 @@
+"""Layers whose filters fit in shared memory: `thin` takes those with few input or output channels, `grouped` narrow
+groups. Both run conv/thin.cuh and conv/thin_weights.cuh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from ...core.device import Device
+from ...core.plan import Address, Constants, Kernel, Launch, Params, Plan, ceil_div
+from ...core.problem import DTYPE_NAMES, Problem
+from ...core.solver import Config, Solver
+from .. import epilogue
+from ..passes import reduce
+from . import thin_cost
+from .requirements import unless_half_channels_last
+from .thin_gather import Gather
+from .thin_tiling import Schedule, Split, Team, Tiling, sum_registers, tile, tilings
+
+_MOST_THIN_CHANNELS = 48
+_MOST_GROUP_CHANNELS = 64
+_MOST_TAPS = 16
+_MOST_CONFIGS = 48
+
+
+@functools.lru_cache(maxsize=256)
+def _ranked(problem: Problem, device: Device) -> list[Config]:
+    gather = Gather.of(problem)
+    ranked = sorted(tilings(gather, device), key=lambda t: thin_cost.cycles(thin_cost.work(gather, device, t)))
+    return [tiling.config for tiling in ranked[:_MOST_CONFIGS]]
+
+
+def _images(problem: Problem, name: str) -> Params:
+    count, _, height, width = problem.views[name].shape
+    return {"data": Address(name), "count": count, "height": height, "width": width}
+
+
+def _walk(gather: Gather, tiling: Tiling) -> Params:
+    """The first window's corner, and `TileWalk::Params`."""
+    images, rows, cols = gather.tile_counts(tiling.shape)
+    lines, col = divmod(tiling.walkers, cols)
+    walk = {"count": (images, rows, cols), "step": (*divmod(lines, rows), col)}
+    return {"top": gather.down.origin, "left": gather.across.origin, "walk": walk}
+
+
+def _constants(gather: Gather, tiling: Tiling) -> Constants:
+    split, schedule = tiling.team.split, tiling.schedule
+    return {
+        **gather.constants(tiling.shape, split.fold, split.passes),
+        **tiling.source.constants("SOURCE"),
+        **{"THREADS": tiling.threads, "TEAMS": schedule.teams, "STAGES": schedule.stages},
+        **{"RANGES": split.ranges, "BLOCK_GROUPS": split.block_groups, "SHARED_BYTES": tiling.shared_bytes},
+    }
+
+
+def _data_plan(name: str, gather: Gather, tiling: Tiling) -> Plan:
+    problem, team = gather.problem, tiling.team
+    constants = _constants(gather, tiling) | epilogue.constants(problem)
+    constants |= {"WARP_GROUPS": team.split.warp_groups, "WARP_TILES": team.split.tiles, "SPLIT": team.y_split}
+    constants |= {"STORE_VECTOR": gather.store_vector}
+    kernel = Kernel(name, "conv/thin.cuh", "Thin", constants, tiling.threads, tiling.blocks_per_processor)
+    params: Params = {
+        "source": _images(problem, "x" if problem.direction == "fwd" else "y"),
+        "target": _images(problem, problem.output),
+        "w": Address("w"),
+        **_walk(gather, tiling),
+        "epilogue": epilogue.params(problem),
+    }
+    launch = Launch(kernel, (team.channel_blocks, tiling.walkers), params, tiling.shared_bytes)
+    return Plan((launch,)) + reduce.finish_statistics(problem, tiling.walkers)
+
+
+def _weights_plan(name: str, gather: Gather, tiling: Tiling) -> Plan:
+    problem, team, partials = gather.problem, tiling.team, Address(reduce.PARTIALS)
+    assert tiling.target is not None
+    constants = _constants(gather, tiling) | tiling.target.constants("TARGET") | {"BLOCK_TILES": team.block_tiles}
+    constants |= {"X_CHUNKS": team.split.chunks, "Y_CHUNKS": team.split.tiles}
+    constants |= {"X_SPLIT": team.x_split, "Y_SPLIT": team.y_split}
+    header = "conv/thin_weights.cuh"
+    kernel = Kernel(name, header, "ThinWeights", constants, tiling.threads, tiling.blocks_per_processor)
+    params: Params = {"source": _images(problem, "x"), "target": _images(problem, "y"), "partials": partials}
+    multiply = Launch(kernel, (team.channel_blocks, tiling.walkers), params | _walk(gather, tiling), tiling.shared_bytes)
+
+    quads = team.channel_blocks * team.warps * sum_registers(gather, team.split, 1) * 8
+    slices = reduce.slices_for(tiling.walkers, most=64)
+    lanes = reduce.THREADS // slices
+    constants = constants | {"SUM_LANES": lanes, "SUM_SLICES": slices}
+    kernel = Kernel(f"{name}_sum", header, "ThinWeightsSum", constants, reduce.THREADS)
+    params = {"partials": partials, "w": Address("w"), "quads": quads, "parts": tiling.walkers}
+    add = Launch(kernel, (ceil_div(quads, lanes),), params, reduce.THREADS * 16, dependent=True)
+    return Plan((multiply, add), {reduce.PARTIALS: tiling.walkers * quads * 16})
+
+
+class _ResidentFilters(Solver):
+    adaptable = True
+    shortlist = 6
+
+    def declines(self, problem: Problem, device: Device) -> str | None:
+        if reason := unless_half_channels_last(problem, device):
+            return reason
+        gather = Gather.of(problem)
+        if max(problem.w.shape[2:]) > _MOST_TAPS or max(problem.geometry.stride) > _MOST_TAPS:
+            return f"it takes no filter or stride above {_MOST_TAPS}"
+        if max(problem.geometry.padding) >= 1 << 15:
+            return "it takes no padding of 2^15 or more"
+        if any(axis.phases > 1 and axis.dilation > 1 for axis in (gather.down, gather.across)):
+            return "its backward-data takes a stride or a dilation, but not both"
+        if problem.has("statistics") and gather.across.phases > 1:
+            return "it computes no statistics in strided backward-data"
+        if not any(tilings(gather, device)):
+            return "the filters and one tile do not fit on a processor"
+        return None
+
+    def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
+        return _ranked(problem, device)
+
+    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        gather = Gather.of(problem)
+        split, schedule = (kind(*(config[field] for field in kind._fields)) for kind in (Split, Schedule))
+        tiling = tile(gather, device, Team.of(gather, split), schedule)
+        assert tiling is not None, "the config is not one of this problem's"
+        build = _weights_plan if problem.direction == "bwd_weights" else _data_plan
+        return build(f"{self.name}_{problem.direction}_{DTYPE_NAMES[problem.dtype]}", gather, tiling)
+
+
+class Thin(_ResidentFilters):
+    name = "thin"
+
+    def declines(self, problem: Problem, device: Device) -> str | None:
+        if problem.geometry.groups > 1:
+            return "it takes no groups"
+        if min(problem.w.shape[:2]) > _MOST_THIN_CHANNELS:
+            return f"it needs at most {_MOST_THIN_CHANNELS} input or output channels"
+        return super().declines(problem, device)
+
+
+class Grouped(_ResidentFilters):
+    name = "grouped"
+
+    def declines(self, problem: Problem, device: Device) -> str | None:
+        groups, (k, c, *_) = problem.geometry.groups, problem.w.shape
+        if groups == 1 or c == 1 or max(c, k // groups) > _MOST_GROUP_CHANNELS:
+            return f"it takes only groups of 2 to {_MOST_GROUP_CHANNELS} channels"
+        return super().declines(problem, device)

@@ -1,0 +1,195 @@
+"""The host side of conv/thin_gather.cuh and conv/thin_tile.cuh: a problem as a gather, and the shapes of its tiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...core.plan import Constants, ceil_div
+from ...core.problem import DIRECTIONS, Problem
+
+
+class Axis(NamedTuple):
+    """Position i stands for `phases` target pixels, and reads `reach` source pixels from i * stride + origin on."""
+
+    taps: int
+    stride: int
+    phases: int
+    dilation: int
+    origin: int
+    offset: int  # in backward-data, target pixel j meets tap r at source pixel (j + offset - r * dilation) / phases
+    reach: int
+
+    @classmethod
+    def of(cls, problem: Problem, axis: int) -> Axis:
+        g, taps = problem.geometry, problem.w.shape[2 + axis]
+        stride, pad, dilation = g.stride[axis], g.padding[axis], g.dilation[axis] if taps > 1 else 1
+        spread = (taps - 1) * dilation
+        if problem.direction != "bwd_data":
+            return cls(taps, stride, 1, dilation, -pad, 0, spread + 1)
+        origin = ceil_div(pad - spread, stride)
+        offset = pad - origin * stride
+        return cls(taps, 1, stride, dilation, origin, offset, ceil_div(offset, stride) + 1)
+
+    @property
+    def window(self) -> int:
+        """How many source pixels a position uses."""
+        return self.reach if self.phases > 1 else self.taps
+
+    def span(self, positions: int) -> int:
+        return (positions - 1) * self.stride + self.reach
+
+
+class Shape(NamedTuple):
+    """A tile of images x bands x cols positions, each `rows` steps tall."""
+
+    images: int
+    bands: int
+    cols: int
+    rows: int
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.images * self.bands * self.cols, 16)
+
+
+class Box(NamedTuple):
+    """A tile in shared memory. Pitches are in bytes, and `raw_pitch` is zero unless rows are repacked."""
+
+    images: int
+    rows: int
+    cols: int
+    chunks: int
+    row_pitch: int
+    image_pitch: int
+    raw_pitch: int
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.images * (self.rows * self.raw_pitch or self.image_pitch)
+
+    def ring_bytes(self, stages: int) -> int:
+        return stages * self.stage_bytes + (self.images * self.image_pitch if self.raw_pitch else 0)
+
+    def constants(self, prefix: str) -> Constants:
+        names = ("rows", "cols", "row_pitch", "image_pitch", "raw_pitch")
+        return {f"{prefix}_{name.upper()}": getattr(self, name) for name in names}
+
+
+@functools.lru_cache(maxsize=4096)
+def _box(shape: Shape, band_step: int, rows: int, cols: int, stride: int, chunks: int, raw_elements: int) -> Box:
+    # Rows and images are padded so that a strip which runs on into the next band or image meets the next banks.
+    pixel = chunks | 1
+    tight = ceil_div(cols, stride) * stride * pixel
+    wraps = shape.bands > 1 and shape.cols % 8
+    row = min(range(tight, tight + (8 if wraps else 1)), key=lambda row: (band_step * row - shape.cols * pixel) % 8)
+    image = rows * row + ((shape.bands * shape.cols * pixel - rows * row) % 8 if shape.images > 1 else 0)
+    # A raw row may start 7 elements into a 16-byte unit, and `repack` reads up to 3 past its end.
+    raw = raw_elements and ceil_div(raw_elements + 10, 8)
+    return Box(shape.images, rows, cols, chunks, 16 * row, 16 * image, 16 * raw)
+
+
+@dataclass(frozen=True)
+class Gather:
+    """A 2-D problem as its kernels see it. Widths are those of `pack` groups, and `size` counts positions."""
+
+    problem: Problem
+    down: Axis
+    across: Axis
+    pack: int
+    groups: int
+    source_channels: int
+    target_channels: int
+    source_width: int
+    target_width: int
+    size: tuple[int, int]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=64)
+    def of(problem: Problem) -> Gather:
+        source, target = (problem.y, problem.x) if problem.direction == "bwd_data" else (problem.x, problem.y)
+        groups, down, across = problem.geometry.groups, Axis.of(problem, 0), Axis.of(problem, 1)
+        channels = source.shape[1], target.shape[1]
+        pack = min(groups, 8 // math.gcd(8, channels[0] // groups, channels[1] // groups))
+        widths = channels[0] // groups * pack, channels[1] // groups * pack
+        size = ceil_div(target.shape[2], down.phases), ceil_div(target.shape[3], across.phases)
+        return Gather(problem, down, across, pack, ceil_div(groups, pack), *channels, *widths, size)
+
+    @property
+    def tiles(self) -> int:
+        """The n8 tiles that a position's outputs fill."""
+        return ceil_div(self.across.phases * self.target_width, 8)
+
+    @property
+    def store_vector(self) -> int:
+        """How many of a position's outputs are always neighbours in memory, and aligned."""
+        if self.groups > 1:
+            return math.gcd(8, self.target_channels)
+        width = (self.problem.x if self.problem.direction == "bwd_data" else self.problem.y).shape[3]
+        return math.gcd(8, self.target_channels * math.gcd(self.across.phases, width))
+
+    def depth(self, fold: int, passes: int) -> int:
+        """The chunks that a column of the source tile holds of one group."""
+        return ceil_div(self.source_width * (self.across.window if fold else 1), 8 * passes)
+
+    def chunks(self, fold: int, passes: int) -> int:
+        """The chunks of one filter row's reduction in one pass."""
+        return self.depth(fold, passes) * (1 if fold else self.across.window)
+
+    def source_box(self, shape: Shape, chunks: int, fold: int) -> Box:
+        rows, span = self.down.span(shape.bands * shape.rows), self.across.span(shape.cols)
+        cols, stride = (shape.cols, 1) if fold else (span, self.across.stride)
+        raw = span * self.source_channels if fold or self.source_channels % 2 else 0
+        return _box(shape, shape.rows * self.down.stride, rows, cols, stride, chunks, raw)
+
+    def target_box(self, shape: Shape, chunks: int) -> Box:
+        raw = shape.cols * self.target_channels if self.target_channels % 2 else 0
+        return _box(shape, shape.rows, shape.bands * shape.rows, shape.cols, 1, chunks, raw)
+
+    def shapes(self, rows: int, strips: int) -> list[Shape]:
+        return _shapes(self.down, self.across, self.size, rows, strips)
+
+    def tile_counts(self, shape: Shape) -> tuple[int, int, int]:
+        extents = shape.images, shape.bands * shape.rows, shape.cols
+        images, rows, cols = map(ceil_div, (self.problem.x.shape[0], *self.size), extents)
+        return images, rows, cols
+
+    def constants(self, shape: Shape, fold: int, passes: int) -> Constants:
+        (k, c, r, s), groups = self.problem.w.shape, self.problem.geometry.groups
+        fields = ("stride", "phases", "dilation", "offset")
+        axes = {"ROW": self.down, "COL": self.across}
+        return {
+            "T": self.problem.dtype,
+            "DIRECTION": DIRECTIONS.index(self.problem.direction),
+            **{"GROUPS": groups, "GROUP_K": k // groups, "GROUP_C": c, "R": r, "S": s, "PACK": self.pack},
+            **{f"{name}_{field.upper()}": getattr(axis, field) for name, axis in axes.items() for field in fields},
+            **{"WINDOW": self.across.window, "FOLD": bool(fold), "PASSES": passes, "DEPTH": self.depth(fold, passes)},
+            **{name.upper(): value for name, value in shape._asdict().items()},
+        }
+
+
+@functools.lru_cache(maxsize=1024)
+def _shapes(down: Axis, across: Axis, size: tuple[int, int], rows: int, strips: int) -> list[Shape]:
+    """Tiles of at most `strips` strips: the least wasteful on this image, then plain ones that may need less memory.
+
+    Wide images get tiles of a few round sizes, so that a model that meets many sizes compiles few kernels.
+    """
+    (height, width), positions, all_bands = size, 16 * strips, ceil_div(size[0], rows)
+    plain = [Shape(1, strips, 16, rows), Shape(1, 2 * strips, 8, rows)]
+    widths = {8, 16, 32, 64, 128} | ({ceil_div(width, parts) for parts in (1, 2, 3, 4)} if width <= 128 else set())
+    shapes = []
+    for cols in sorted(cols for cols in widths if cols <= positions):
+        most = positions // cols
+        if cols == width and height * width <= 1024:
+            shapes += [Shape(most // bands, bands, cols, rows) for bands in range(1, min(most, all_bands) + 1)]
+        else:
+            shapes.append(Shape(1, most if width > 128 else ceil_div(all_bands, ceil_div(all_bands, most)), cols, rows))
+
+    def waste(shape: Shape) -> float:
+        loaded = shape.images * down.span(shape.bands * rows) * (across.span(shape.cols) + 1)
+        tiles = ceil_div(all_bands, shape.bands) * ceil_div(width, shape.cols) / shape.images
+        return tiles * (positions * rows + 0.7 * loaded / (down.stride * across.stride))
+
+    return [*sorted(shapes, key=waste)[:2], *plain]
