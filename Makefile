@@ -1,0 +1,24 @@
+# Each target makes the virtual environment and builds the extension first, if they are out of date.
+PYTHON ?= python3
+CUDA ?= cuda13
+BIN := .venv/bin
+NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+
+.venv/installed: pyproject.toml setup.py $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev,$(CUDA)]'
+	touch $@
