@@ -19,6 +19,9 @@ from ..runtime.executable import Executable
 from .adapters.adapted import Adapted
 from .aten import Aten
 from .aten_fused import AtenCudnn, AtenPointwise
+from .cuda.depthwise_planes import DepthwisePlanes
+from .cuda.depthwise_rows import DepthwiseRows
+from .cuda.depthwise_toeplitz import DepthwiseToeplitz
 from .cuda.halo_sm90 import HaloSm90
 from .cuda.igemm_sm80 import IgemmSm80
 from .cuda.igemm_sm90 import IgemmSm90
@@ -34,6 +37,9 @@ TUNED: tuple[Solver, ...] = (
     HaloSm90(),
     IgemmSm90(),
     IgemmSm80(),
+    DepthwiseToeplitz(),
+    DepthwisePlanes(),
+    DepthwiseRows(),
 )
 
 _solvers: dict[str, Solver] = {}

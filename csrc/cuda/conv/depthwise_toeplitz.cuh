@@ -1,0 +1,248 @@
+// Depthwise convolution with a large filter and stride 1, on tensor cores (mma.sync), in either layout.
+//
+// A warp owns one channel of one tile and loops over the batch, IMAGES at a time, while the next images wait in
+// registers. Along a row, a filter row is a banded Toeplitz matrix: the A operand, which turns 16 input columns into
+// 16 output columns. The B operand holds 8 lines, rows that lie DEPTH apart or in different images. So the fragment at
+// row i serves output row j with filter row i - j for every j below DEPTH, and is loaded once. Fragments that hold
+// only padding are skipped.
+#pragma once
+
+#include "conv/depthwise_lines.cuh"
+
+namespace convfind::depthwise {
+
+// Staged input column u meets output column q at tap u - q + SHIFT, and staged row i meets row j at tap i - j + TOP.
+template <class Config>
+struct Band {
+  // How many units to the right of an output unit its inputs lie.
+  static constexpr int NEAREST = floor_div(-Config::SHIFT, 8), FARTHEST = floor_div(Config::S + 6 - Config::SHIFT, 8);
+  static constexpr int UNITS = FARTHEST - NEAREST + 1;
+};
+
+// Forward, and backward-data, which mirrors the filter.
+template <class Config>
+struct Toeplitz {
+  using T = typename Config::T;
+  using Fused = Epilogue<Config>;
+  using In = InputLines<Config>;
+  using Out = OutputLines<Config>;
+  static constexpr int R = Config::R, S = Config::S, DEPTH = Config::DEPTH;
+  static constexpr int NEAREST = Band<Config>::NEAREST, FARTHEST = Band<Config>::FARTHEST;
+  // A row of the table holds taps (s, s + 1) for s from -1 to S - 1, then zeros.
+  static constexpr int TABLE_PITCH = S + 2;
+  // A small band stays in registers, which needs the loops over columns unrolled.
+  static constexpr int UNROLL = Config::RESIDENT ? 64 : 1;
+
+  struct Params {
+    const T *in, *w;
+    T* out;
+    int images;
+    EpilogueParams epilogue;
+  };
+
+  static DEVICE void build_table(u32* table, const T* filter) {
+    const auto tap = [&](int r, int s) -> u32 {
+      return u32(s) < S ? filter[Config::DIRECTION == FWD ? r * S + s : R * S - 1 - r * S - s].bits : 0;
+    };
+    float zero = 0;
+#pragma unroll 16
+    for (int i = threadIdx.x % 32; i < R * TABLE_PITCH; i += 32) {
+      table[i] = tap(i / TABLE_PITCH, i % TABLE_PITCH - 1) | tap(i / TABLE_PITCH, i % TABLE_PITCH) << 16;
+      zero += 0 * unpack<T>(table[i]).x;
+    }
+    // A tap that is not finite must reach even the outputs for which it falls on skipped padding.
+    if (sum_over_warp(zero) != 0)
+      for (int i = threadIdx.x % 32; i < R * TABLE_PITCH; i += 32) table[i] = ~0u;
+    __syncwarp();
+  }
+
+  // Where this lane finds its part of the 8 x 8 block that joins an output unit to the input `apart` units right of it.
+  static DEVICE u32 table_column(int apart) {
+    return min(u32(8 * apart + threadIdx.x % 4 * 2 - threadIdx.x % 32 / 4 + Config::SHIFT + 1), u32(S + 1));
+  }
+
+  static DEVICE void run(const Params& p) {
+    const Place<Config> place;
+    const In in(place, p.images, place.row + Config::TILE_TOP, place.column + Config::TILE_LEFT);
+    const Out out(place, p.images, place.row, place.column);
+    typename In::Held held;
+    await_previous_kernel();
+    in.fetch(held, p.in, blockIdx.y * Config::IMAGES);
+
+    const int channel = min(place.channel + place.warp, Config::C - 1);
+    u32* table = reinterpret_cast<u32*>(shared_memory() + Out::END) + place.warp * R * TABLE_PITCH;
+    build_table(table, p.w + channel * R * S);
+    u32 resident[R][Band<Config>::UNITS];
+    if constexpr (Config::RESIDENT) {
+      UNROLLED (int r = 0; r < R; ++r)
+        UNROLLED (int d = NEAREST; d <= FARTHEST; ++d)
+          resident[r][d - NEAREST] = table[r * TABLE_PITCH + table_column(d)];
+    }
+    const auto block = [&](int r, int apart) -> u32 {
+      if constexpr (Config::RESIDENT) return apart < NEAREST || apart > FARTHEST ? 0 : resident[r][apart - NEAREST];
+      return table[r * TABLE_PITCH + table_column(apart)];
+    };
+    const auto affine = Fused::channel(p.epilogue, channel);
+    float moments[2] = {};
+    clear_spare();
+
+#pragma unroll 1
+    for (int image = blockIdx.y * Config::IMAGES; image < p.images; image += gridDim.y * Config::IMAGES) {
+      in.stage(held);
+      if constexpr (Fused::HAS_RESIDUAL) out.fetch_and_stage(static_cast<const T*>(p.epilogue.residual), image);
+      sync_lines<Config>();
+      in.fetch(held, p.in, image + gridDim.y * Config::IMAGES);
+
+#pragma unroll UNROLL
+      for (int unit = 0; unit < Config::OUT_UNITS; unit += 2) {
+        float sums[DEPTH][4] = {};
+        const int last = min(min(unit + 1, Config::OUT_UNITS - 1) + FARTHEST, Config::IN_UNITS - 1);
+#pragma unroll UNROLL
+        for (int source = max(0, unit + NEAREST); source <= last; source += 2) {
+          u32 fragments[DEPTH + R - 1][2];
+          UNROLLED (int r = 0; r < R; ++r) {
+            const u32 left = block(r, source - unit - 1), middle = block(r, source - unit),
+                      right = block(r, source - unit + 1);
+            UNROLLED (int j = 0; j < DEPTH; ++j) {
+              if (!In::any_line_holds(j + r - Config::TOP)) continue;
+              if (r == 0 || j == DEPTH - 1) load_matrices(fragments[j + r], in.source(j + r - Config::TOP, source));
+              mma<T>(sums[j], middle, left, right, middle, fragments[j + r][0], fragments[j + r][1]);
+            }
+          }
+        }
+        UNROLLED (int j = 0; j < DEPTH; ++j) finish(p, out, sums[j], affine, image, j, unit, moments);
+      }
+      sync_lines<Config>();
+      out.flush(p.out, image);
+    }
+
+    release_next_kernel();
+    if constexpr (Fused::HAS_STATISTICS) {
+      const float2 total = {sum_over_warp(moments[0]), sum_over_warp(moments[1])};
+      if (threadIdx.x % 32 == 0 && place.channel + place.warp < Config::C)
+        p.epilogue.statistics[i64(place.tile * gridDim.y + blockIdx.y) * Config::C + channel] = total;
+    }
+  }
+
+  // sums[2 i + k] belongs to column lane / 4 of unit `unit + i`, in line 2 (lane % 4) + k.
+  static DEVICE void finish(const Params& p, const Out& out, const float (&sums)[4], typename Fused::Channel affine,
+                            int image, int row, int unit, float (&moments)[2]) {
+    u32 pairs[2] = {};
+    if constexpr (Fused::HAS_RESIDUAL) load_matrices<true>(pairs, out.source(row, unit));
+    UNROLLED (int i = 0; i < 2; ++i) {
+      const float2 residual = unpack<T>(pairs[i]);
+      pairs[i] = pack<T>(Fused::apply(p.epilogue, sums[2 * i], affine, residual.x),
+                         Fused::apply(p.epilogue, sums[2 * i + 1], affine, residual.y));
+      UNROLLED (int k = 0; k < 2; ++k) {
+        const bool real = out.is_real(image, threadIdx.x % 4 * 2 + k, row, 8 * (unit + i) + threadIdx.x % 32 / 4);
+        const float value = !real ? 0 : k ? unpack<T>(pairs[i]).y : unpack<T>(pairs[i]).x;
+        moments[0] += value, moments[1] += value * value;
+      }
+    }
+    store_matrices<true>(out.target(row, unit), pairs);
+  }
+};
+
+// Backward-weights. Lines are the reduction: a unit of dy, at two neighbouring rows, times a unit of x gives the
+// products of all their columns for two filter rows. All units and images add into the same accumulators, whose
+// diagonals are the taps. A block takes PAIRS such pairs of filter rows.
+template <class Config>
+struct ToeplitzWeights {
+  using T = typename Config::T;
+  using In = InputLines<Config>;
+  using Out = OutputLines<Config>;
+  static constexpr int R = Config::R, S = Config::S, DEPTH = Config::DEPTH, PAIRS = Config::PAIRS;
+  static constexpr int NEAREST = Band<Config>::NEAREST, UNITS = Band<Config>::UNITS, PASSES = ceil_div(R, 2 * PAIRS);
+  using Sums = float[PAIRS][UNITS][4];
+
+  struct Params {
+    const T *x, *dy;
+    float* partials;
+    int images;
+  };
+
+  static DEVICE void accumulate(Sums& sums, const In& in, const Out& out, int first_row) {
+#pragma unroll 1
+    for (int unit = 0; unit < Config::OUT_UNITS; unit += 2) {
+      u32 gradient[DEPTH + 1][4];  // rows j and j - 1 of this unit, then of the next
+      UNROLLED (int j = 0; j <= DEPTH; ++j) {
+        const u32 zeros = Out::address(ZEROS_AT);
+        const u32 lower = j < DEPTH ? out.source(j, unit) : zeros, upper = j ? out.source(j - 1, unit) : zeros;
+        load_matrices<true>(gradient[j], threadIdx.x / 8 % 2 ? upper : lower);
+      }
+      UNROLLED (int d = 0; d < UNITS; ++d) {
+        const int source = unit + NEAREST + d;
+        if (source < -1 || source >= Config::IN_UNITS) continue;
+        UNROLLED (int i = 0; i < DEPTH + min(R, 2 * PAIRS) - 1; ++i) {
+          if (PASSES == 1 && !In::any_line_holds(i - Config::TOP)) continue;
+          u32 x[2];
+          load_matrices<true>(x, in.source(first_row + i - Config::TOP, source));
+          UNROLLED (int pair = 0; pair < PAIRS; ++pair) {
+            const int j = i - 2 * pair;
+            if (j < 0 || j > DEPTH || (j == DEPTH && 2 * pair + 1 == R)) continue;
+            mma<T>(sums[pair][d], gradient[j][0], gradient[j][1], gradient[j][2], gradient[j][3], x[0], x[1]);
+          }
+        }
+      }
+    }
+  }
+
+  static DEVICE void run(const Params& p) {
+    const Place<Config> place;
+    const In in(place, p.images, place.row + Config::TILE_TOP, place.column + Config::TILE_LEFT);
+    const Out out(place, p.images, place.row, place.column);
+    const int first_row = blockIdx.y % PASSES * 2 * PAIRS, slice = blockIdx.y / PASSES, slices = gridDim.y / PASSES;
+    typename In::Held held_x;
+    typename Out::Held held_dy;
+    const auto fetch = [&](int image) { in.fetch(held_x, p.x, image), out.fetch(held_dy, p.dy, image); };
+    await_previous_kernel();
+    if constexpr (Config::PREFETCH) fetch(slice * Config::IMAGES);
+    clear_spare();
+
+    Sums sums = {};
+#pragma unroll 1
+    for (int image = slice * Config::IMAGES; image < p.images; image += slices * Config::IMAGES) {
+      if constexpr (Config::PREFETCH)
+        in.stage(held_x), out.stage(held_dy);
+      else
+        in.fetch_and_stage(p.x, image), out.fetch_and_stage(p.dy, image);
+      sync_lines<Config>();
+      if constexpr (Config::PREFETCH) fetch(image + slices * Config::IMAGES);
+      accumulate(sums, in, out, first_row);
+      sync_lines<Config>();
+    }
+
+    // Lane s adds the diagonal of tap s.
+    release_next_kernel();
+    __syncthreads();
+    const int lane = threadIdx.x % 32, channel = place.channel + place.warp;
+    float* products = reinterpret_cast<float*>(shared_memory()) + place.warp * 64 * UNITS;  // [dy column][x column]
+    float* filter = p.partials + (i64(place.tile * slices + slice) * Config::C + channel) * R * S;
+    float zero = 0;
+    UNROLLED (int i = 0; i < PAIRS * UNITS; ++i) zero += zero_times<4>(sums[i / UNITS][i % UNITS]);
+    zero = sum_over_warp(zero);
+    UNROLLED (int r = 0; r < min(R, 2 * PAIRS); ++r) {
+      UNROLLED (int d = 0; d < UNITS; ++d) {
+        const float* pair = sums[r / 2][d] + r % 2 * 2;
+        reinterpret_cast<float2*>(products)[(lane / 4 * UNITS + d) * 4 + lane % 4] = {pair[0], pair[1]};
+      }
+      __syncwarp();
+      if (lane < S && first_row + r < R && channel < Config::C) {
+        float total = zero;
+        UNROLLED (int q = 0; q < 8; ++q) total += products[q * 8 * UNITS + q + lane - Config::SHIFT - 8 * NEAREST];
+        filter[(first_row + r) * S + lane] = total;
+      }
+      __syncwarp();
+    }
+  }
+};
+
+}  // namespace convfind::depthwise
+
+namespace convfind {
+
+template <class Config>
+using DepthwiseToeplitz =
+    select<Config::DIRECTION == BWD_WEIGHTS, depthwise::ToeplitzWeights<Config>, depthwise::Toeplitz<Config>>;
+
+}  // namespace convfind

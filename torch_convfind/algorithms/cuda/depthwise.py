@@ -1,0 +1,252 @@
+"""What the depthwise solvers share: the layer as plain numbers, and a cost model that orders their configs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ...core.device import Device
+from ...core.plan import Address, Constants, Kernel, Launch, Params, Plan, ceil_div
+from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
+from ...core.solver import Config, Solver
+from .. import epilogue
+from ..passes import reduce
+
+MOST_TAPS = 31
+MOST_CONFIGS = 48
+_MOST_REGISTERS = 255
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+_MOST_WARPS = 48
+
+
+class Axis(NamedTuple):
+    """One spatial axis: the sizes of x and y along it, and the filter's geometry."""
+
+    x: int
+    y: int
+    taps: int
+    stride: int
+    pad: int
+    dilation: int
+
+
+class Layer:
+    """A depthwise problem. Its `source` is the image that a filter slides over: dy in backward-data, else x."""
+
+    def __init__(self, problem: Problem) -> None:
+        g = problem.geometry
+        self.problem, self.item = problem, problem.dtype.itemsize
+        self.images, self.channels = problem.x.shape[:2]
+        self.multiplier = problem.y.shape[1] // self.channels
+        sizes = (view.shape[2:] for view in (problem.x, problem.y, problem.w))
+        self.rows, self.columns = map(Axis._make, zip(*sizes, g.stride, g.padding, g.dilation, strict=True))
+        self.taps = self.rows.taps * self.columns.taps
+        self.backward, self.weights = problem.direction == "bwd_data", problem.direction == "bwd_weights"
+        self.contiguous = problem.x.is_contiguous and problem.y.is_contiguous
+        self.channels_last = problem.x.is_channels_last and problem.y.is_channels_last
+
+    def extents(self, axis: Axis) -> tuple[int, int]:
+        """The sizes of the source and of the other image."""
+        return (axis.y, axis.x) if self.backward else (axis.x, axis.y)
+
+    def run(self, *counts: int) -> int:
+        """The most values, up to 16 bytes of them, that move at once if addresses are multiples of each count."""
+        return math.gcd(16 // self.item, *counts) if self.problem.aligned else 1
+
+
+class Work(NamedTuple):
+    """What one block does in each of its `turns`, and once. Cycles are those of one scheduler or pipe."""
+
+    turns: float
+    instructions: float  # of each warp
+    shared_cycles: float
+    tensor_cycles: float
+    dram_bytes: float
+    cache_bytes: float  # what L2 serves besides
+    ahead: float  # how many turns' loads are in flight
+    setup_instructions: float
+
+
+@dataclass(frozen=True)
+class Design:
+    """A config worked out for one layer. `parts` is the number of partial filters or statistics."""
+
+    constants: Constants
+    params: Params
+    threads: int
+    shared_bytes: int
+    resident: int
+    grid: tuple[int, int]
+    parts: int
+    work: Work
+
+
+class Costs(NamedTuple):
+    """The cost model's coefficients, fitted to each kernel's times on an H100."""
+
+    issue: float = 1.15  # cycles an instruction, when a scheduler has warps to choose from
+    alone: float = 2.5  # and for a warp on its own
+    shared: float = 1.0
+    cache: float = 0.4  # a byte from L2, relative to one from DRAM
+    latency: float = 1500.0
+    barrier: float = 100.0
+    setup: float = 3000.0
+    sharpness: float = 4.0  # how completely the limits overlap
+    tail: float = 0.05  # the share of a block's time lost at the end, when some processors have finished
+
+
+_BYTES_PER_CYCLE = 12.8  # a processor's share of DRAM bandwidth
+
+
+def estimate_cycles(design: Design, layer: Layer, device: Device, costs: Costs) -> float:
+    work, blocks = design.work, math.prod(design.grid)
+
+    def wave(count: int) -> float:
+        together = ceil_div(count, device.processors)
+        limits = (
+            costs.issue * work.instructions * ceil_div(together * design.threads, 128),
+            costs.shared * work.shared_cycles * together,
+            work.tensor_cycles * together,
+            (work.dram_bytes + costs.cache * work.cache_bytes) * count / device.processors / _BYTES_PER_CYCLE,
+            costs.latency / work.ahead,
+            costs.alone * work.instructions + costs.barrier,
+        )
+        turn = sum(limit**costs.sharpness for limit in limits) ** (1 / costs.sharpness)
+        setup = costs.issue * work.setup_instructions * ceil_div(together * design.threads, 128)
+        return work.turns * turn + setup + costs.setup / (design.resident if blocks > capacity else 1)
+
+    capacity = device.processors * design.resident
+    full, rest = divmod(blocks, capacity)
+    partial_bytes = 8 * design.parts * layer.problem.w.numel * layer.weights
+    waves = full * wave(capacity) + (wave(rest) if rest else 0)
+    finish = costs.cache * partial_bytes / device.processors / _BYTES_PER_CYCLE
+    return waves + costs.tail * wave(min(blocks, capacity)) + finish
+
+
+def resident_blocks(device: Device, threads: int, registers: float, shared_bytes: int) -> int:
+    """How many blocks fit on a processor."""
+    if registers > _MOST_REGISTERS or threads > 1024:
+        return 0
+    warps = min(_MOST_WARPS, 4 * (64 // math.ceil(registers / 8)))
+    by_memory = (device.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
+    return min(warps * 32 // threads, by_memory, 16)
+
+
+def share_out(items: int, columns: int, device: Device, resident: int, waves: int) -> int:
+    """The items for each block, so that `columns` times as many blocks as shares fill the GPU `waves` times."""
+    return ceil_div(items, max(1, device.processors * resident * waves // columns))
+
+
+def balanced(total: int, most: int) -> int:
+    """The size of equal pieces, as few as pieces of `most` would be."""
+    return ceil_div(total, ceil_div(total, most))
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def member_sums_bytes(layer: Layer, threads: int, sums: int, outputs: int) -> int:
+    """The shared memory of `sum_over_members`, for a thread's filter sums or the moments of its output channels."""
+    return 4 * (threads | 1) * (sums if layer.weights else 2 * outputs * layer.problem.has("statistics"))
+
+
+def grid_of(**choices: Sequence[int]) -> Iterator[Config]:
+    return (dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
+
+
+class Depthwise(Solver):
+    """A solver whose one kernel, `conv/{name}.cuh`, serves the three directions."""
+
+    adaptable = True
+    shortlist = 6
+    template: str
+    costs = Costs()
+
+    @abstractmethod
+    def declines_layer(self, layer: Layer, device: Device) -> str | None: ...
+
+    @abstractmethod
+    def space(self, layer: Layer) -> Iterable[Config]:
+        """Configs to consider, each without `waves`."""
+
+    @abstractmethod
+    def design(self, layer: Layer, device: Device, config: Config) -> Design | None:
+        """None if the config does not fit the layer or the device."""
+
+    def declines(self, problem: Problem, device: Device) -> str | None:
+        if device.type != "cuda" or device.arch < 80:
+            return "it needs a GPU of compute capability 8.0 or later"
+        if problem.w.shape[1] != 1 or problem.geometry.groups == 1 < problem.w.shape[0]:
+            return "it takes only depthwise convolutions"
+        if problem.rank != 2:
+            return "it takes no 3-D convolutions"
+        if problem.dtype == torch.float64:
+            return "it takes no fp64"
+        if max(problem.w.shape[2:]) > MOST_TAPS:
+            return f"it takes no filter of more than {MOST_TAPS} rows or columns"
+        if max(view.numel for view in problem.views.values()) >= (1 << 31) - (1 << 24):
+            return "it takes no tensor of about 2^31 elements or more"
+        if max(*problem.geometry.padding, *problem.geometry.dilation, *problem.geometry.stride) > 1024:
+            return "it takes no stride, padding or dilation above 1024"
+        layer = Layer(problem)
+        if not (problem.w.is_contiguous and (layer.contiguous or layer.channels_last)):
+            return "it takes only dense operands, all in the same layout"
+        if reason := self.declines_layer(layer, device):
+            return reason
+        if not any(self.design(layer, device, {**config, "waves": 1}) for config in self.space(layer)):
+            return "no tile of this layer fits in registers and shared memory"
+        return None
+
+    def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
+        return _ranked(self, problem, device)
+
+    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        layer = Layer(problem)
+        if (design := self.design(layer, device, config)) is None:
+            raise ValueError(f"{self.name} cannot run {problem} with {dict(config)}")
+        constants = epilogue.constants(problem) | design.constants
+        constants |= {"DIRECTION": DIRECTIONS.index(problem.direction), "THREADS": design.threads}
+        name = f"{self.name}_{problem.direction}_{DTYPE_NAMES[problem.dtype]}"
+        kernel = Kernel(name, f"conv/{self.name}.cuh", self.template, constants, design.threads, design.resident)
+        params: Params
+        if layer.weights:
+            params = {"x": Address("x"), "dy": Address("y"), "partials": Address(reduce.PARTIALS), **design.params}
+            finish = reduce.sum_partials(problem.dtype, design.parts, [problem.w.numel], [1])
+        else:
+            params = {"in": Address("y" if layer.backward else "x"), "w": Address("w"), "out": Address(problem.output)}
+            params |= {**design.params, "epilogue": epilogue.params(problem)}
+            finish = reduce.finish_statistics(problem, design.parts)
+        return Plan((Launch(kernel, design.grid, params, design.shared_bytes, dependent=True),)) + finish
+
+
+WAVES = (1, 2, 4, 8)
+
+
+@functools.lru_cache(maxsize=256)
+def _ranked(solver: Depthwise, problem: Problem, device: Device) -> tuple[Config, ...]:
+    """The configs with the least estimated times. Each kernel appears once, with its best `waves`, before any twice."""
+    layer = Layer(problem)
+    kernels: dict[tuple[object, ...], dict[tuple[int, int], tuple[float, Config]]] = {}
+    for shape in solver.space(layer):
+        for waves in WAVES:
+            config = {**shape, "waves": waves}
+            if (design := solver.design(layer, device, config)) is None:
+                break
+            grids = kernels.setdefault((*design.constants.values(), design.resident), {})
+            if design.grid in grids:
+                break
+            grids[design.grid] = estimate_cycles(design, layer, device, solver.costs), config
+    scored = [
+        (cycles * (1 + 0.03 * place), config)
+        for grids in kernels.values()
+        for place, (cycles, config) in enumerate(sorted(grids.values(), key=lambda pair: pair[0]))
+    ]
+    return tuple(config for _, config in sorted(scored, key=lambda pair: pair[0])[:MOST_CONFIGS])
