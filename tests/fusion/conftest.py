@@ -1,6 +1,6 @@
 import pytest
 
-from torch_convfind.ops import expansion
+from torch_convfind.ops import fused
 from torch_convfind.ops import tail as ops
 
 from ..emulator import EmulatedGpu
@@ -8,8 +8,8 @@ from ..harness import HAS_GPU
 
 
 def _forget():
-    for cache in (ops._passes, ops._after_epilogue, expansion._view, expansion._plans):
-        cache.cache_clear()
+    fused.routes.clear()
+    ops._after_epilogue.cache_clear()
 
 
 @pytest.fixture

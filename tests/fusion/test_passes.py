@@ -14,6 +14,8 @@ from torch_convfind.core.epilogue import ACTIVATIONS, Op
 from torch_convfind.core.view import View
 from torch_convfind.ops import tail as ops
 from torch_convfind.ops.activations import parse_activation
+from torch_convfind.ops.norm import BatchNorm
+from torch_convfind.ops.routes import ThroughPasses
 from torch_convfind.runtime import compiler, source
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -53,12 +55,29 @@ def check(device, shape, dtype=FP32, nhwc=True, activation="relu", norm="train",
     expected = F.max_pool2d(expected, *pool) if pool else expected
 
     batches = torch.tensor(3, device=device)
-    buffers = {"train": (None, None, None, *running, batches), "eval": (*running, *[None] * 4), None: (None,) * 6}[norm]
-    given = [
-        leaves[name].requires_grad_() if name in leaves else None for name in ("x", "residual", "bias", "gamma", "beta")
-    ]
-    description = norm and Norm(1e-3, norm_dtype, norm == "train", 0.25)
-    out = ops.run_tail(x, view, out_dtype, (given[1], factors, *given[2:], *buffers), op, description, pool)
+    given = {name: tensor.requires_grad_() for name, tensor in leaves.items()}
+    operands = {
+        *given,
+        *["factors"] * (factors is not None),
+        *["mean", "variance"] * bool(norm),
+        *["batches"] * (norm == "train"),
+    }
+    stock_norm = norm and BatchNorm(
+        *running, given.get("gamma"), given.get("beta"), norm == "train", 0.25, 1e-3, batches
+    )
+    slope = ops.slope_for(op, residual, x.device)
+    tail = Tail(
+        view,
+        dtype,
+        out_dtype,
+        frozenset(operands),
+        op,
+        norm and Norm(1e-3, norm_dtype, norm == "train", 0.25),
+        pool,
+        slope,
+    )
+    route = ThroughPasses(None, (), ops.Passes(tail, x.device), None if factors is None else lambda ones: factors)
+    out, _ = route(x, None, given.get("bias"), stock_norm, given.get("residual"), False)
 
     # Where z is within rounding of a corner, either slope is right, so no gradient is sent there.
     grad = draw(out.shape, out_dtype)
@@ -149,9 +168,8 @@ def test_gpu_passes(kernels, case):
 def test_a_nan_survives_relu_and_the_pool(kernels):
     x = torch.randn(2, 11, 14, 16, device=kernels).bfloat16().permute(0, 3, 1, 2)
     x[1, 3, 4, 4] = torch.nan
-    running = (torch.zeros(16, device=kernels), torch.ones(16, device=kernels))
-    operands, view = (*[None] * 5, *running, *[None] * 4), View(tuple(x.shape), x.stride())
-    out = ops.run_tail(x, view, BF16, operands, Op("relu"), Norm(0.0, FP32), Pool(3, 2, 1))
+    tail = Tail(View(tuple(x.shape), x.stride()), BF16, BF16, activation=Op("relu"), pool=Pool(3, 2, 1))
+    (out,) = ops.Passes(tail, x.device).forward(x)
     torch.testing.assert_close(out, F.max_pool2d(x.relu(), 3, 2, 1), equal_nan=True)
     assert out.isnan().any()
 

@@ -10,6 +10,7 @@ from .activations import Activation, parse_activation
 from .arguments import Ints
 from .functional import add_and_activate, convolution_for
 from .norm import BatchNorm
+from .routes import Unfit
 
 
 def conv_bn_act(
@@ -36,12 +37,12 @@ def conv_bn_act(
     The arguments from `running_mean` to `eps` are those of `torch.nn.functional.batch_norm`, and in training the
     running statistics are updated as it updates them.
     """
-    op, conv = parse_activation(activation), fused.Conv(weight, bias, stride, padding, dilation, groups)
+    op, conv = parse_activation(activation), (weight, bias, stride, padding, dilation, groups)
     norm = BatchNorm(running_mean, running_var, bn_weight, bn_bias, training, momentum, eps)
     if not torch.compiler.is_dynamo_compiling():
         try:
-            return fused.run(input, conv, norm, residual, op).output
-        except fused.Unfit:
+            return fused.run(input, conv, norm, residual, op)[0]
+        except Unfit:
             pass
     return add_and_activate(norm.stock(convolution_for(weight)(input, *conv)), residual, op)
 
@@ -63,7 +64,7 @@ def bn_act(
     op, norm = parse_activation(activation), BatchNorm(running_mean, running_var, weight, bias, training, momentum, eps)
     if not torch.compiler.is_dynamo_compiling():
         try:
-            return fused.run(input, None, norm, residual, op).output
-        except fused.Unfit:
+            return fused.run(input, None, norm, residual, op)[0]
+        except Unfit:
             pass
     return add_and_activate(norm.stock(input), residual, op)

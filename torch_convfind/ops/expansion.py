@@ -6,6 +6,7 @@ csrc/cuda/passes/expansion.cuh gives the algebra. Whether a call comes here depe
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..algorithms.passes import expansion
-from ..algorithms.passes.tail import IDENTITY, Norm, Slope, Tail
-from ..core.epilogue import BIAS, RELU, RESIDUAL, Op, batch_norm
+from ..algorithms.passes.tail import IDENTITY, Tail
+from ..core.epilogue import BIAS, RELU, RESIDUAL, Op, Ops, batch_norm
 from ..core.problem import Geometry
 from ..core.view import View
 from ..dispatch.cache import choose
@@ -23,8 +24,8 @@ from ..runtime.executable import Executable
 from . import tail as passes
 from .autograd import compute
 from .eligibility import is_plain_backward
-from .fused_autograd import input_gradient
 from .norm import BatchNorm
+from .routes import bare_apply, input_gradient
 
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 _RELU6 = Op("clamp", (0.0, 6.0))
@@ -36,87 +37,73 @@ def output_view(
     """The output's view if this path applies. Unlike stock's ReLU6 it saves the output, which must be `private`."""
     if geometry != _POINTWISE or x.dtype is not torch.bfloat16:
         return None
-    view = _view(x.shape, x.stride(), w.shape, w.stride(), x.device)
-    if view is None or not (activation in (IDENTITY, RELU) or (activation == _RELU6 and private)):
+    if not (activation in (IDENTITY, RELU) or (activation == _RELU6 and private)):
         return None
-    affine = norm.gamma is not None and norm.beta is not None and norm.gamma.dtype is torch.float32
-    return view if affine and (w.dtype, w.device) == (x.dtype, x.device) and not w.is_neg() else None
-
-
-@functools.lru_cache(maxsize=4096)
-def _view(x_shape: Any, x_strides: Any, w_shape: Any, w_strides: Any, device: torch.device) -> View | None:
-    x, w, description = View(tuple(x_shape), x_strides), View(tuple(w_shape), w_strides), passes.target(device)[0]
-    if description.type != "cuda" or w.shape[1:] != (x.shape[1], 1, 1) or not (x.numel and w.numel):
+    if norm.gamma is None or norm.beta is None or norm.gamma.dtype is not torch.float32:
         return None
-    y = View.dense((x.shape[0], w.shape[0], *x.shape[2:]), channels_last=True)
-    dense = x.is_channels_last and not x.is_contiguous and w.is_contiguous
-    return y if dense and expansion.pays(x.shape[1], y, description) else None
+    if (w.dtype, w.device, w.shape[1:]) != (x.dtype, x.device, (x.shape[1], 1, 1)) or not (x.numel() and w.numel()):
+        return None
+    dense = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous() and w.is_contiguous()
+    y, device = View.dense((len(x), len(w), *x.shape[2:]), channels_last=True), passes.target(x.device)[0]
+    return y if dense and device.type == "cuda" and expansion.pays(x.shape[1], y, device) else None
 
 
-class _Plans:
-    def __init__(self, tail: Tail, w: View, device: torch.device) -> None:
-        self.tail, self.w, self.device = tail, w, device
+class Expansion:
+    """A `Route`."""
+
+    def __init__(self, tail: Tail, w: Tensor) -> None:
+        assert tail.norm is not None
+        self.tail, self._w, self._device = tail, View(tuple(w.shape), w.stride()), w.device
         self.x = View.dense((tail.view.shape[0], w.shape[1], *tail.view.shape[2:]), channels_last=True)
-        self._label = f"BatchNorm of the widening of {list(self.x.shape)} to {tail.channels} channels"
+        self._label = f"BatchNorm of {list(self.x.shape)} widened to {tail.channels} channels"
+        self.epilogue: Ops = (batch_norm(float(tail.norm.eps)), *[RESIDUAL] * ("residual" in tail.operands))
+        self.epilogue += () if tail.activation == IDENTITY else (tail.activation,)
+        operands = tail.operands - {"statistics", "batches"} | {"mean", "variance"}
+        given = replace(tail, operands=operands, norm=tail.norm._replace(training=False), slope=None)
+        self.instead_of_epilogue = passes.Passes(given, w.device)
 
     @functools.cached_property
     def forward(self) -> Executable:
-        description, gpu = passes.target(self.device)
-        plan, outputs = expansion.forward(self.tail, self.w.shape[1], description)
-        return Executable(plan, expansion.FORWARD_INPUTS, outputs, self.device, self._label, gpu)
+        description, gpu = passes.target(self._device)
+        plan, outputs = expansion.forward(self.tail, self._w.shape[1], description)
+        return Executable(plan, expansion.FORWARD_INPUTS, outputs, self._device, self._label, gpu)
 
     @functools.cached_property
     def backward(self) -> Executable:
-        description, gpu = passes.target(self.device)
-        plan, outputs = expansion.backward(self.tail, self.w, description)
-        return Executable(plan, expansion.BACKWARD_INPUTS, outputs, self.device, self._label, gpu)
+        description, gpu = passes.target(self._device)
+        plan, outputs = expansion.backward(self.tail, self._w, description)
+        return Executable(plan, expansion.BACKWARD_INPUTS, outputs, self._device, self._label, gpu)
 
-
-@functools.lru_cache(maxsize=1024)
-def _plans(view: View, w: View, device: torch.device, activation: Op, norm: Norm, tracks: bool, counts: bool) -> _Plans:
-    operands = frozenset(["gamma", "beta", *["running_mean", "running_variance"] * tracks, *["batches"] * counts])
-    return _Plans(
-        Tail(view, torch.bfloat16, torch.bfloat16, operands, activation, norm, slope=Slope.FROM_OUTPUT), w, device
-    )
-
-
-def run(x: Tensor, w: Tensor, view: View, norm: BatchNorm, residual: Tensor | None, activation: Op, forks: bool) -> Any:
-    """The output and the input, as in `fused_autograd.convolve`."""
-    description = norm.begin(torch.float32)
-    tracks, counts = norm.mean is not None, norm.batches is not None
-    plans = _plans(view, View(tuple(w.shape), w.stride()), x.device, activation, description, tracks, counts)
-    forks = forks and x.requires_grad
-    result = _Expansion.apply(x, w, norm.gamma, norm.beta, residual, (plans, norm, state.scope, forks))
-    return result if forks else (result, x)
+    def __call__(
+        self, x: Tensor, w: Tensor, bias: None, norm: Any, residual: Any, forks: bool
+    ) -> tuple[Tensor, Tensor]:
+        if norm.momentum is None and norm.batches is not None:
+            norm.batches.add_(1)
+        result = _apply(x, w, norm.gamma, norm.beta, residual, (self, norm, state.scope, forks))
+        return result if forks else (result, x)
 
 
 class _Expansion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, w: Tensor, gamma: Tensor, beta: Tensor, residual: Any, rest: Any) -> Any:
-        plans, norm, scope, forks = rest
-        tail, x = plans.tail, passes.laid_out(input, plans.x)
-        mean, variance, projection, coefficients = plans.forward.run(
+        route, norm, scope, forks = rest
+        tail, x = route.tail, passes.laid_out(input, route.x)
+        mean, variance, projection, coefficients = route.forward.run(
             x, w, gamma, beta, norm.mean, norm.variance, norm.batches
         )
 
-        epilogue, inputs = [batch_norm(float(norm.eps))], [x, w, mean, variance, gamma, beta]
-        if residual is not None:
-            epilogue, inputs = [*epilogue, RESIDUAL], [*inputs, residual]
-        if tail.activation != IDENTITY:
-            epilogue.append(tail.activation)
-        choice = choose("fwd", _POINTWISE, tuple(epilogue), inputs, None, scope)
+        inputs = (
+            (x, w, mean, variance, gamma, beta) if residual is None else (x, w, mean, variance, gamma, beta, residual)
+        )
+        choice = choose("fwd", _POINTWISE, route.epilogue, inputs, None, scope)
         if choice and not choice.is_stock and choice.problem.y == tail.view:
             out = choice.run(*inputs)[0]
         else:  # stock would make a pass for each operation
-            y, operands = (
-                compute("fwd", x, w, x, _POINTWISE, scope),
-                (residual, None, None, gamma, beta, mean, variance),
-            )
-            out = passes.run_tail(
-                y, tail.view, y.dtype, (*operands, *[None] * 4), tail.activation, Norm(norm.eps, mean.dtype)
-            )
+            y = passes.laid_out(compute("fwd", x, w, x, _POINTWISE, scope), tail.view)
+            residual = residual if residual is None else passes.laid_out(residual, tail.view)
+            out = route.instead_of_epilogue.forward(y, residual, None, None, gamma, beta, mean, variance)[0]
 
-        ctx.options = plans, scope
+        ctx.options = route, scope
         ctx.save_for_backward(
             input, w, gamma, beta, None if tail.activation == IDENTITY else out, projection, coefficients
         )
@@ -127,16 +114,16 @@ class _Expansion(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, joined: Tensor | None = None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if grad is None:
             return joined, *[None] * 5
-        (plans, scope), needs = ctx.options, ctx.needs_input_grad
+        (route, scope), needs = ctx.options, ctx.needs_input_grad
         x, w, gamma, beta, out, projection, coefficients = ctx.saved_tensors
         if is_plain_backward(grad) and (joined is None or is_plain_backward(joined)):
-            view, scope = plans.tail.view, scope.resumed()
+            view, scope = route.tail.view, scope.resumed()
             grad, x, out = (
                 passes.laid_out(grad, view),
-                passes.laid_out(x, plans.x),
+                passes.laid_out(x, route.x),
                 out if out is None else passes.laid_out(out, view),
             )
-            results = plans.backward.run(grad, out, x, w, projection, coefficients)
+            results = route.backward.run(grad, out, x, w, projection, coefficients)
             grad_w, scaled_w, grad_gamma, grad_beta, mixing, offset, g, *_ = *results, grad
             grad_x = None
             if needs[0]:
@@ -145,10 +132,13 @@ class _Expansion(torch.autograd.Function):
                 )
             gradients = [grad_x, grad_w, grad_gamma, grad_beta, g, None]
         else:
-            gradients = _stock_backward(plans.tail, scope.resumed(), needs, grad, out, x, w, gamma, beta)
+            gradients = _stock_backward(route.tail, scope.resumed(), needs, grad, out, x, w, gamma, beta)
             if joined is not None:
                 gradients[0] = gradients[0] + joined
         return tuple([gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)])
+
+
+_apply = bare_apply(_Expansion)
 
 
 def _correction(x: Tensor, mixing: Tensor, offset: Tensor, joined: Tensor | None, scope: Scope) -> Tensor:

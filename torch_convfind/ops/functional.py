@@ -18,6 +18,7 @@ from .activations import Activation, parse_activation
 from .arguments import Ints, autocast, geometry_of, with_named_padding
 from .autograd import run
 from .eligibility import is_ordinary
+from .routes import Unfit
 
 
 def _convolve(
@@ -126,11 +127,11 @@ def conv_bias_act(
 
     `activation` is a name such as "relu", "relu6", "gelu_tanh" or "identity", or the `torch.nn` module.
     """
-    op, conv = parse_activation(activation), fused.Conv(weight, bias, stride, padding, dilation, groups)
+    op, conv = parse_activation(activation), (weight, bias, stride, padding, dilation, groups)
     if not torch.compiler.is_dynamo_compiling():
         try:
-            return fused.run(input, conv, None, residual, op).output
-        except fused.Unfit:
+            return fused.run(input, conv, None, residual, op)[0]
+        except Unfit:
             pass
     return add_and_activate(convolution_for(weight)(input, *conv), residual, op)
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ..core.epilogue import Op
 from . import fused
-from .norm import BatchNorm
+from .norm import BatchNorm, tensors_of
+from .routes import Unfit
 
 NORM_RANKS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
@@ -44,21 +45,26 @@ def padded(conv: Any, input: Tensor) -> tuple[Tensor, Any]:
     return F.pad(input, conv._reversed_padding_repeated_twice, mode=conv.padding_mode), 0
 
 
+@functools.cache
+def _ranks(cls: type) -> tuple[int, ...]:
+    return next((ranks for stock, ranks in NORM_RANKS.items() if issubclass(cls, stock)), (4,))
+
+
 def run_modules(
-    input: Any, conv: Any, norm: Any, frozen: bool, residual: Tensor | None, activation: Op, extras: fused.Extras
-) -> fused.Result:
+    input: Any, conv: Any, norm: Any, frozen: bool, residual: Any, activation: Op, extras: fused.Extras
+) -> tuple[Tensor, Tensor, bool]:
     """`fused.run` on a convolution module and a BatchNorm module, either of which may be None."""
-    if not isinstance(input, torch.Tensor):
-        raise fused.Unfit("the input is not a tensor")
+    if not isinstance(input, Tensor):
+        raise Unfit("the input is not a tensor")
     if norm is not None:
-        ranks = next((ranks for cls, ranks in NORM_RANKS.items() if isinstance(norm, cls)), (4,))
-        if input.dim() not in ranks:
-            raise fused.Unfit("the input has the wrong number of dimensions")
+        if input.dim() not in _ranks(type(norm)):
+            raise Unfit("the input has the wrong number of dimensions")
         norm = BatchNorm.of(norm, frozen)
     if conv is None:
         return fused.run(input, None, norm, residual, activation, extras)
     x, padding = padded(conv, input)
-    operands = fused.Conv(conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups)
+    operands = (*tensors_of(conv, conv._parameters, "weight", "bias"), conv.stride, padding, conv.dilation, conv.groups)
     if x is input:
         return fused.run(x, operands, norm, residual, activation, extras)
-    return fused.run(x, operands, norm, residual, activation, extras._replace(forks=False))._replace(input=input)
+    output, _, pooled_apart = fused.run(x, operands, norm, residual, activation, extras._replace(forks=False))
+    return output, input, pooled_apart

@@ -11,6 +11,14 @@ from torch import Tensor
 from ..algorithms.passes.tail import Norm
 
 
+def tensors_of(module: Any, usual_place: dict[str, Any], first: str, second: str) -> tuple[Any, Any]:
+    """Two parameters or buffers, mostly without the cost of `Module.__getattr__`. Replicas keep theirs elsewhere."""
+    try:
+        return usual_place[first], usual_place[second]
+    except KeyError:
+        return getattr(module, first), getattr(module, second)
+
+
 class BatchNorm(NamedTuple):
     mean: Tensor | None
     variance: Tensor | None
@@ -24,14 +32,17 @@ class BatchNorm(NamedTuple):
 
     @classmethod
     def of(cls, module: Any, frozen: bool = False) -> BatchNorm:
-        mean, variance, gamma, beta = module.running_mean, module.running_var, module.weight, module.bias
+        mean, variance = tensors_of(module, module._buffers, "running_mean", "running_var")
+        gamma, beta = tensors_of(module, module._buffers if frozen else module._parameters, "weight", "bias")
         if frozen:
             return cls(mean, variance, gamma, beta, False, 0.0, module.eps, None, True)
         if not module.training:
             return cls(mean, variance, gamma, beta, mean is None and variance is None, 0.0, module.eps)
         if not module.track_running_stats:
             return cls(None, None, gamma, beta, True, 0.0, module.eps)
-        batches, momentum = module.num_batches_tracked, module.momentum
+        batches, momentum = module._buffers.get("num_batches_tracked"), module.momentum
+        if batches is None:
+            batches = module.num_batches_tracked
         return cls(
             mean, variance, gamma, beta, True, momentum or 0.0 if batches is None else momentum, module.eps, batches
         )
@@ -64,10 +75,7 @@ class BatchNorm(NamedTuple):
                 return tensor.dtype
         return otherwise
 
-    def begin(self, input_dtype: torch.dtype) -> Norm:
-        """Describes it to the passes, which must then run. They count the batch, unless they divide by that count."""
-        if self.batches is not None and self.momentum is None:
-            self.batches.add_(1)
+    def described(self, input_dtype: torch.dtype) -> Norm:
         return Norm(self.eps, self.dtype(input_dtype), self.training, self.momentum)
 
     def stock(self, x: Tensor) -> Tensor:

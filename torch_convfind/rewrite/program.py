@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..ops.fused import Unfit
 from ..ops.modules import run_modules
 from ..ops.norm import BatchNorm
+from ..ops.routes import Unfit
 from . import known
 from .graph import Graph, Kind, ModuleAt, Node, leaves, mapped
 from .patterns import Site, find_sites

@@ -19,10 +19,7 @@ APPLYING = Style(vectors=4, lanes=32, reversed=False, resident=3)
 UNPOOLING = Style(vectors=2, lanes=32, reversed=False, resident=2)
 _TOTALS_CHANNELS = 4
 
-FORWARD_INPUTS = (
-    *("x", "residual", "factors", "bias", "gamma", "beta", "mean", "variance"),
-    *("statistics", "running_mean", "running_variance", "batches"),
-)
+FORWARD_INPUTS = ("x", "residual", "factors", "bias", "gamma", "beta", "mean", "variance", "statistics", "batches")
 # After `coefficients` comes what the slope needs: the residual, the mask or the output; or a pool's winners and places.
 BACKWARD_INPUTS = ("grad", "x", "factors", "coefficients", "kept", "places")
 

@@ -8,12 +8,12 @@ from ...core.device import Device
 from ...core.plan import Address, Constants, Kernel, Launch, Params, Plan, ceil_div
 from ...core.problem import Operand
 from ...core.view import View
-from .pointwise import channel_outputs, channel_params
+from .pointwise import channel_params
 from .reduce import PARTIALS, sum_partials
 from .tail import IDENTITY, Tail
 from .walk import MOST_ROWS, THREADS, activation_number
 
-FORWARD_INPUTS = ("x", "w", "gamma", "beta", "running_mean", "running_variance", "batches")
+FORWARD_INPUTS = ("x", "w", "gamma", "beta", "mean", "variance", "batches")
 BACKWARD_INPUTS = ("grad", "out", "x", "w", "projection", "coefficients")
 
 _MOST_CHANNELS = 128  # a warp's products must fit its registers
@@ -29,17 +29,19 @@ def pays(channels: int, y: View, device: Device) -> bool:
 
 def forward(tail: Tail, channels: int, device: Device) -> tuple[Plan, dict[str, Operand]]:
     """The plan on `FORWARD_INPUTS` for a tail whose input has so many `channels`, and what it writes."""
-    statistics = {"mean": Address("mean"), "variance": Address("variance")}
+    statistics = {"mean": Address("batch_mean"), "variance": Address("batch_variance")}
     params: Params = {
-        **_addresses("x", "w", "moments", "mean", "variance", "projection"),
-        "channel": channel_params(tail) | statistics,
+        **_addresses("x", "w", "moments"),
+        **statistics,
+        "projection": Address("projection"),
+        "channel": channel_params(tail) | statistics | {"coefficients": Address("coefficients")},
         "reciprocal_count": 1 / tail.count,
     }
     project = _small("Project", tail, channels, params, tail.channels // 4, warps=4)
-    outputs = {name: _floats(tail.channels) for name in statistics} | {
+    outputs = {address.buffer: _floats(tail.channels) for address in statistics.values()} | {
         "projection": _floats(tail.channels + 1, channels)
     }
-    return _moments(tail, channels, device, gram=True) + project, outputs | channel_outputs(tail)
+    return _moments(tail, channels, device, gram=True) + project, outputs | {"coefficients": _floats(4, tail.channels)}
 
 
 def backward(tail: Tail, w: View, device: Device) -> tuple[Plan, dict[str, Operand]]:

@@ -44,9 +44,10 @@ def channel_params(tail: Tail) -> dict[str, Value]:
     if tail.training:
         params["mean"] = Address("statistics")
         params["variance"] = Address("statistics", tail.channels * tail.sum_dtype.itemsize)
-    params |= {name: given(tail, name) for name in ("running_mean", "running_variance", "batches")}
+    params |= {f"running_{name}": given(tail, name) if tail.training else None for name in ("mean", "variance")}
     eps, momentum = (tail.norm.eps, tail.norm.momentum) if tail.norm else (0, 0)
     return params | {
+        "batches": given(tail, "batches"),
         "coefficients": None if tail.slope is None else Address("coefficients"),
         "eps": Float64(eps),
         "momentum": Float64(-1 if momentum is None else momentum),

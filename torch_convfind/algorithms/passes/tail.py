@@ -50,10 +50,9 @@ class Pool(NamedTuple):
 class Tail:
     """`pool(activation(norm(x + bias) * factors + residual))` on a dense `x`.
 
-    `operands` names the optional buffers that are given: bias, residual, factors (one a sample), gamma, beta, and
-      - mean and variance, for a BatchNorm in eval mode;
-      - running_mean, running_variance and batches, which one in training mode updates, and statistics if a convolution
-        has already computed them.
+    `operands` names the optional buffers that are given: bias, residual, factors (one a sample), gamma, beta, and the
+    running mean and variance. In training mode the pass updates those and batches, and takes statistics if a
+    convolution has already computed them.
     The output, the residual and the factors are of `out_dtype`. With a `slope`, forward keeps what backward needs.
     """
 
