@@ -44,7 +44,10 @@ class NinjaBuild(build_ext):
 setup(
     packages=[*find_packages(include=["torch_convfind*"]), "torch_convfind.kernels"],
     package_dir={"torch_convfind": "torch_convfind", "torch_convfind.kernels": "csrc/cuda"},
-    package_data={"torch_convfind": ["py.typed", "*.pyi"], "torch_convfind.kernels": ["*/*.cuh"]},
+    package_data={
+        "torch_convfind": ["py.typed", "*.pyi", "records/shipped/*.json"],
+        "torch_convfind.kernels": ["*/*.cuh"],
+    },
     ext_modules=[Extension("torch_convfind._C", sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")))],
     cmdclass={"build_ext": NinjaBuild},
 )

@@ -37,7 +37,9 @@ def step(device="cpu"):
 def finds(monkeypatch):
     """The problem of each Find that measures anything."""
     problems, measure = [], rank.measure
-    monkeypatch.setattr(rank, "measure", lambda *args: problems.append(args[0][0].problem) or measure(*args))
+    monkeypatch.setattr(
+        rank, "measure", lambda *args, **kw: problems.append(args[0][0].problem) or measure(*args, **kw)
+    )
     return problems
 
 
@@ -58,7 +60,7 @@ SECOND_PROCESS = """
 import sys, torch, torch_convfind as cf
 from torch_convfind.runtime import compiler
 from torch_convfind.search import rank
-compiler.run_nvrtc = rank.measure = rank.why_wrong = None
+compiler.run_nvrtc = rank.measure = None
 x, w = (torch.randn(shape, device=sys.argv[1], requires_grad=True) for shape in ((2, 3, 6, 6), (4, 3, 3, 3)))
 with cf.tuning(), cf.using(exclude="aten"):
     y = cf.conv2d(x, w)
@@ -173,19 +175,27 @@ def test_tuning_leaves_no_trace(device):
     assert torch.cuda.memory_allocated() == held
 
 
-def test_running_out_of_memory_serves_stock_and_tries_again_at_the_end():
-    def allocate(*_):
-        if short:
-            raise torch.OutOfMemoryError
-
-    short = True
-    cf.register_solver(Planted("large", allocate))
+def test_short_of_memory_it_serves_stock_and_tries_again_at_the_end(monkeypatch):
     with cf.tuning():
-        cf.conv2d(*operands())
+        with monkeypatch.context() as patch:
+            patch.setattr(rank, "trials", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+            cf.conv2d(*operands())
         assert cf.report()[0].source == "stock"
-        short = False
     cf.conv2d(*operands())
     assert cf.report()[0].source == "found"
+
+
+def test_a_candidate_that_runs_out_of_memory_is_rejected_but_not_for_good(fresh, finds):
+    short = True
+    cf.register_solver(Planted("large", lambda *_: short and torch.empty(1 << 60, dtype=torch.uint8)))
+    large = next(result for result in cf.find(PROBLEM) if result.solver == "large")
+    assert (large.status, large.reason) == ("rejected", "it ran out of memory")
+    assert "large" not in next(fresh.rglob("*.json")).read_text()
+    with cf.tuning():
+        cf.conv2d(*operands())
+        cf.conv2d(*operands())
+        short = False
+    assert len(finds) == 3
     assert next(result for result in cf.find(PROBLEM) if result.solver == "large").status != "rejected"
 
 

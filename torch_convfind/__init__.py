@@ -3,23 +3,32 @@
 import torch  # noqa: F401 (before the extension, so that both use torch's OpenMP runtime)
 
 from . import nn
-from .algorithms.registry import solvers
+from .algorithms.registry import get_solver, solvers
+from .core.plan import Address, Call, Kernel, Launch, Plan
 from .core.problem import Problem
 from .core.solver import NoSolverError, Solver
-from .dispatch.controls import find, register_solver, tuning, using
-from .dispatch.reporting import report
+from .dispatch.controls import debug, import_records, register_solver, tuning, using
+from .dispatch.ranking import Solution, find, unpin
+from .dispatch.reporting import report, save_problems
 from .ops.batchnorm import bn_act, conv_bn_act
 from .ops.functional import conv1d, conv2d, conv3d, conv_bias_act, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .ops.override import disable, enable
+from .records.exchange import export_records, load_problems
 from .rewrite.fusing import fuse
 from .rewrite.listing import fusions
 from .rewrite.patching import patch, unpatch
 from .runtime.files import ConvfindWarning
 
 __all__ = [
+    "Address",
+    "Call",
     "ConvfindWarning",
+    "Kernel",
+    "Launch",
     "NoSolverError",
+    "Plan",
     "Problem",
+    "Solution",
     "Solver",
     "bn_act",
     "conv1d",
@@ -30,17 +39,24 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "debug",
     "disable",
     "enable",
+    "export_records",
     "find",
     "fuse",
     "fusions",
+    "get_solver",
+    "import_records",
+    "load_problems",
     "nn",
     "patch",
     "register_solver",
     "report",
+    "save_problems",
     "solvers",
     "tuning",
     "unpatch",
+    "unpin",
     "using",
 ]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import metadata
 
 import torch
 
@@ -14,7 +15,7 @@ from ..core.device import Device
 from ..core.plan import Plan
 from ..core.problem import Problem
 from ..core.solver import Config, Solver
-from ..runtime import compiler, source
+from ..runtime import compiler, files, source
 from ..runtime.executable import Executable
 from .adapters.adapted import Adapted
 from .aten import Aten
@@ -42,7 +43,10 @@ TUNED: tuple[Solver, ...] = (
     DepthwiseRows(),
 )
 
+ENTRY_POINT_GROUP = "torch_convfind.solvers"
+
 _solvers: dict[str, Solver] = {}
+_plugin_failures: dict[str, str] | None = None
 
 
 def add(solver: Solver | type[Solver]) -> None:
@@ -59,7 +63,37 @@ def add(solver: Solver | type[Solver]) -> None:
 
 def solvers() -> list[str]:
     """The name of every solver, whether or not it applies on this machine."""
+    plugin_failures()
     return list(_solvers)
+
+
+def get_solver(name: str) -> Solver:
+    """A registered solver, for a plug-in that wraps it."""
+    if name not in solvers():
+        raise ValueError(f"no solver is named {name!r}; there are {', '.join(solvers())}")
+    return _solvers[name]
+
+
+def plugin_failures() -> dict[str, str]:
+    """Why each broken entry point did not load. The first call loads them all, so that importing stays quick."""
+    global _plugin_failures
+    if _plugin_failures is None:
+        _plugin_failures = {}  # first, because a plug-in may call back as it is imported
+        for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
+            try:
+                before, solver = set(_solvers), entry.load()
+                if set(_solvers) == before and not _is_registered(solver):  # a module may register its own
+                    add(solver)
+            except Exception as error:
+                reason = _plugin_failures[entry.name] = f"{type(error).__name__}: {error}"
+                files.warn_once(f"plug-in {entry.name}", f"the plug-in {entry.value} did not load: {reason}")
+    return _plugin_failures
+
+
+def _is_registered(solver: object) -> bool:
+    known = _solvers.get(getattr(solver, "name", ""))
+    known = known.solver if isinstance(known, Adapted) else known
+    return known is not None and (known is solver or type(known) is solver)
 
 
 def declines(name: str, problem: Problem, device: Device) -> str | None:
@@ -91,34 +125,29 @@ class Candidate:
         facts = (self.solver.version, self.plan, [source.digest(text) for text in self.sources])
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
+    @functools.cached_property
+    def least_time_us(self) -> float:
+        return float(self.solver.least_time_us(self.problem, self.device))
+
     @property
     def unavailable(self) -> str | None:
         """Why it cannot be built on this machine, if it cannot."""
         return compiler.unavailable(self.device) if self.plan.launches else None
 
-    def load(self, where: torch.device) -> Executable:
+    def load(self, where: torch.device, temporary: bool = False) -> Executable:
         problem = self.problem
         label = f"{self.solver.name} on {problem.direction} of {problem}"
-        return Executable(self.plan, list(problem.inputs), problem.outputs, where, label)
+        return Executable(self.plan, list(problem.inputs), problem.outputs, where, label, temporary=temporary)
 
 
-def candidates(
-    name: str,
-    problem: Problem,
-    device: Device,
-    everything: bool = True,
-    fits: Callable[[int], bool] | None = None,
-) -> Iterator[Candidate]:
-    """A solver's candidates, best guess first: none if it declines, and its shortlist unless `everything`.
-
-    The shortlist is drawn from those whose workspace `fits`.
-    """
+def candidates(name: str, problem: Problem, device: Device, everything: bool = True) -> Iterator[Candidate]:
+    """A solver's candidates, best guess first: none if it declines, and its shortlist unless `everything`."""
     if declines(name, problem, device) is None:
         solver = _solvers[name]
-        offered = (Candidate(solver, dict(config), problem, device) for config in solver.configs(problem, device))
-        fitting = (candidate for candidate in offered if fits is None or fits(candidate.plan.workspace_bytes))
-        yield from itertools.islice(fitting, None if everything else solver.shortlist)
+        for config in itertools.islice(solver.configs(problem, device), None if everything else solver.shortlist):
+            yield Candidate(solver, dict(config), problem, device)
 
 
 for _solver in (Aten(), AtenPointwise(), AtenCudnn(), *TUNED, Direct(), Winograd(), Im2colGemm()):
     add(_solver)
+BUILT_IN = frozenset(_solvers)

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from ..core.epilogue import Ops
-from ..core.problem import VECTOR_BYTES, Direction, Geometry, Problem
+from ..core.problem import DIRECTIONS, VECTOR_BYTES, Direction, Geometry, Problem
 from ..core.solver import STOCK
-from ..runtime.executable import Executable
 from . import choosing, reporting
 from .describe import describe, tf32_allowed
-from .reporting import Usage, Verdict
+from .reporting import Usage
 from .scope import Scope, state
 
-_MOST_CHOICES = 4096
+_MOST_CHOICES = 8192
 _cudnn_enabled, _mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkldnn_enabled
 
 
 class Choice:
     """The solver for one kind of call."""
 
-    __slots__ = ("_run", "_usage", "is_stock", "problem", "verdict")
+    __slots__ = ("_run", "_usage", "interim", "is_stock", "problem", "verdict")
 
-    def __init__(self, problem: Problem, executable: Executable, verdict: Verdict) -> None:
-        self.problem, self.verdict, self.is_stock = problem, verdict, verdict.solver == STOCK
-        self._run, self._usage = executable.run, reporting.usages.setdefault(problem, Usage())
+    def __init__(self, decision: choosing.Decision, where: torch.device, usage: Usage) -> None:
+        candidate, self.verdict, self.interim = decision
+        self.problem, self.is_stock = candidate.problem, self.verdict.solver == STOCK
+        self._run, self._usage = candidate.load(where).run, usage
 
     def count(self) -> None:
         usage = self._usage
@@ -37,6 +37,21 @@ class Choice:
         """The outputs, in the order of `Problem.outputs`."""
         self.count()
         return self._run(*inputs)
+
+
+class _Waiting(Choice):
+    """Serves a problem until its next call is the one that `min_calls` waits for, and then makes that a miss."""
+
+    def __init__(
+        self, decision: choosing.Decision, where: torch.device, usage: Usage, due: int, expire: Callable[[], object]
+    ) -> None:
+        super().__init__(decision, where, usage)
+        self._due, self._expire = due, expire
+
+    def count(self) -> None:
+        super().count()
+        if self._usage.calls + 1 >= self._due:
+            self._expire()
 
 
 def choose(
@@ -65,14 +80,29 @@ def choose(
     if (choice := scope.choices.get(key)) is not None:
         return choice
 
-    if (problem := describe(direction, geometry, epilogue, inputs, like)) is None:
-        return None
-    where = inputs[0].device
+    problem = describe(direction, geometry, epilogue, inputs, like)
+    return problem and _miss(problem, inputs, scope, key)
+
+
+def _miss(problem: Problem, inputs: Sequence[torch.Tensor], scope: Scope, key: object) -> Choice:
+    where, session = inputs[0].device, scope.session
     with state.lock:
-        candidate, verdict = choosing.decide(problem, where, scope)
-        choice = Choice(problem, candidate.load(where), verdict)
+        usage = reporting.usage_of(problem)
+        decision = choosing.decide(problem, where, scope, usage.calls + 1, _coming(problem, inputs))
+        if session and usage.calls + 1 < session.min_calls:
+            choice: Choice = _Waiting(decision, where, usage, session.min_calls, lambda: scope.choices.pop(key, None))
+        else:
+            choice = Choice(decision, where, usage)
     if not choosing.is_capturing(where):  # a choice made then may be a stopgap
         if len(scope.choices) >= _MOST_CHOICES:
             scope.choices.clear()
         scope.choices[key] = choice
     return choice
+
+
+def _coming(problem: Problem, inputs: Sequence[torch.Tensor]) -> list[Direction]:
+    """The directions that a backward pass will probably ask for."""
+    if problem.direction != "fwd" or torch.is_inference_mode_enabled():
+        return []
+    trains = problem.has("statistics")
+    return [direction for direction, t in zip(DIRECTIONS[1:], inputs, strict=False) if trains or t.requires_grad]

@@ -2,28 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from ..algorithms import registry
 from ..algorithms.registry import Candidate
+from ..core.bounded import BoundedDict
 from ..core.device import Device
 from ..core.policy import Policy
-from ..core.problem import Problem
+from ..core.problem import Direction, Problem
 from ..core.solver import STOCK, NoSolverError
-from ..records import store
-from ..records.record import Result
-from ..runtime import compiler, files
+from ..records import nearest, store
+from ..records.record import Record
+from ..runtime import compiler, driver, files
 from ..runtime.driver import describe_device
-from ..search import rank
-from ..search.entrants import candidate_of, entrants, is_covered
+from ..search import limits
+from ..search.entrants import entrants, identity, offered
+from ..search.isolation import WorkerError
+from . import searching
 from .reporting import Source, Verdict
-from .scope import Scope, Session, tables
+from .scope import Scope, Session
 
-# Why each candidate that was checked without being timed is wrong, or None if it is right.
-_checked: dict[tuple[Problem, torch.device, str, str, str], str | None] = {}
+# By a hash of each candidate that was checked without being timed: why it is wrong, or None if it is right.
+_checked: BoundedDict[tuple[int, str], str | None] = BoundedDict(16384)
+_CAPTURING = "it cannot be checked during graph capture: run the model once before capturing"
+
+
+class Decision(NamedTuple):
+    candidate: Candidate
+    verdict: Verdict
+    interim: bool = False  # Find was wanted, and has not happened or not finished
+
+
+class _Proposal(NamedTuple):
+    candidate: Candidate
+    verdict: Verdict
+    is_checked: bool
 
 
 def is_capturing(where: torch.device) -> bool:
@@ -34,53 +54,92 @@ def is_deterministic() -> bool:
     return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
 
 
-def search(problem: Problem, where: torch.device, policy: Policy, session: Session) -> list[Result]:
-    """Brings the problem's record up to date for this policy. Returns why the solvers that took no part did not."""
-    device = describe_device(where)
-    candidates, declined = entrants(problem, device, policy)
-    forced = session.options.force and (problem, where) not in session.searched
-    known = () if forced else store.load(problem, device).results
-    if is_covered(candidates, known):
-        return declined
-    if session.bar is None:
-        hidden = None if session.progress is None else not session.progress
-        session.bar = tqdm(desc="torch_convfind", unit=" problems", disable=hidden)
-    session.bar.set_postfix_str(f"{problem.direction} {problem}")
-    results = rank.measure(candidates, where)
-    store.save(problem, device, {result.key: result for result in (*known, *results)}.values())
-    session.searched.add((problem, where))
-    session.bar.update()
-    for choices in tables:
-        for key in [key for key, choice in list(choices.items()) if choice.problem == problem]:
-            choices.pop(key, None)
-    return declined
+def _pinned(record: Record, problem: Problem, device: Device, policy: Policy) -> Iterator[_Proposal]:
+    if record.pinned and (candidate := offered(record.pinned[0], dict(record.pinned[1]), problem, device, policy)):
+        result = next(
+            (r for r in record.timed if (r.key, r.fingerprint) == (record.pinned, candidate.fingerprint)), None
+        )
+        verdict = Verdict(record.pinned[0], candidate.config, "forced", result and result.time_us, record.stock_us)
+        yield _Proposal(candidate, verdict, record.is_local and result is not None)
 
 
-def _recorded(problem: Problem, device: Device, policy: Policy) -> tuple[Candidate, Verdict] | None:
-    record = store.load(problem, device)
-    timed = [result for result in record.results if result.status == "timed"]
-    stock_us = next((result.time_us for result in timed if result.solver == STOCK), None)
-    for result in timed:
-        candidate = candidate_of(result, problem, device) if policy.allows(result.solver, problem.direction) else None
-        if candidate and policy.fits(candidate.plan.workspace_bytes) and not candidate.unavailable:
-            source: Source = "found" if record.found_here else "recorded"
-            return candidate, Verdict(result.solver, candidate.config, source, result.time_us, stock_us)
-    return None
+def _recorded(record: Record, problem: Problem, device: Device, policy: Policy) -> Iterator[_Proposal]:
+    if record.stock_us is None and policy.allows(STOCK, problem.direction):
+        return  # stock took no part, so nothing is known to beat it
+    source: Source = "found" if record.origin == "found" else "recorded"
+    for result in record.timed:
+        if candidate := offered(result.solver, result.config, problem, device, policy):
+            if record.is_local and candidate.fingerprint != result.fingerprint:
+                return  # the kernel has changed since, so the record is good for a guess at most
+            verdict = Verdict(result.solver, candidate.config, source, result.time_us, record.stock_us)
+            yield _Proposal(candidate, verdict, record.is_local or result.solver == STOCK)
 
 
-def _why_wrong(candidate: Candidate, where: torch.device) -> str | None:
-    key = (candidate.problem, where, candidate.solver.name, repr(candidate.config), candidate.fingerprint)
-    if key not in _checked:
+def proposals(problem: Problem, device: Device, policy: Policy) -> Iterator[_Proposal]:
+    """What the records suggest, best first: a pin, the problem's own winners, then those of its neighbours."""
+    family = store.Family(problem, device)
+    records = list(family.records())
+    for source in (_pinned, _recorded):
+        for record in records:
+            yield from source(record, problem, device, policy)
+    if any(r.solver == STOCK and r.status == "rejected" for record in records for r in record.results):
+        return
+    for record in nearest.neighbours(family):
+        for result in record.faster_than_stock(nearest.GUESS_MARGIN):
+            if candidate := offered(result.solver, result.config, problem, device, policy):
+                yield _Proposal(candidate, Verdict(result.solver, candidate.config, "guessed"), False)
+
+
+def why_wrong(candidate: Candidate, where: torch.device, session: Session | None) -> str | None:
+    """Checks a candidate, once, without timing it. Raises torch.OutOfMemoryError if there is no room to."""
+    what = (candidate.problem, where, candidate.solver.name, repr(candidate.config))
+    if (key := (hash(repr(what)), candidate.fingerprint)) not in _checked:
         if is_capturing(where):
-            return "it cannot be checked during graph capture: run the model once before capturing"
-        _checked[key] = rank.why_wrong(candidate, where)
+            return _CAPTURING
+        (result,) = searching.measure([candidate], where, session, timed=False)
+        if result.reason == limits.OUT_OF_MEMORY:
+            raise torch.OutOfMemoryError(f"too little memory is free to check {result.solver} on {candidate.problem}")
+        if result.status == "declined":
+            return result.reason
+        _checked[key] = result.reason
     return _checked[key]
 
 
-def _untimed(problem: Problem, where: torch.device, policy: Policy) -> tuple[Candidate, Verdict]:
-    """The first right candidate in a fixed order: stock, or under deterministic flags our tuned solvers, first."""
+def _rejections(problem: Problem, device: Device) -> dict[object, str | None]:
+    """What Find has seen fail. It may have been a hang or a crash, so it is not run again to find out."""
+    records = store.Family(problem, device).records()
+    return {(r.key, r.fingerprint): r.reason for record in records for r in record.results if r.status == "rejected"}
+
+
+def _from_records(
+    problem: Problem, where: torch.device, policy: Policy, session: Session | None
+) -> tuple[Candidate, Verdict] | None:
     device = describe_device(where)
-    first = [solver.name for solver in registry.TUNED] if is_deterministic() else []
+    for candidate, verdict, is_checked in proposals(problem, device, policy):
+        if is_checked:
+            return candidate, verdict
+        if limits.too_large(problem, where) or identity(candidate) in _rejections(problem, device):
+            continue
+        if where.type == "cuda" and candidate.sources and not driver.gpu(where.index).has_room_for(candidate.sources):
+            continue
+        try:
+            reason = why_wrong(candidate, where, session)
+        except (torch.OutOfMemoryError, WorkerError):
+            return None
+        if not reason:
+            return candidate, verdict
+        if reason != _CAPTURING:
+            name = verdict.solver
+            files.warn_once(f"wrong {name}", f"{name} is not used on {problem.direction} of {problem}: {reason}")
+    return None
+
+
+def _untimed(
+    problem: Problem, where: torch.device, policy: Policy, session: Session | None
+) -> tuple[Candidate, Verdict]:
+    """The first right candidate in a fixed order: stock, or under deterministic flags our tuned solvers, first."""
+    device, deterministic = describe_device(where), is_deterministic()
+    first = [solver.name for solver in registry.TUNED] if deterministic else []
     reasons: dict[str, str] = {}
     for name in dict.fromkeys([*first, *registry.solvers()]):
         candidates, declined = entrants(problem, device, policy, [name])
@@ -88,10 +147,32 @@ def _untimed(problem: Problem, where: torch.device, policy: Policy) -> tuple[Can
         for candidate in candidates:
             if name == STOCK:
                 return candidate, Verdict(name, candidate.config, "stock")
-            if not (reason := _why_wrong(candidate, where)):
+            known = None if deterministic else _rejections(problem, device).get(identity(candidate))
+            if not (reason := known or why_wrong(candidate, where, session)):
                 return candidate, Verdict(name, candidate.config, "forced")
             reasons[name] = reason
     raise NoSolverError.because(problem, reasons)
+
+
+def settle(problem: Problem, where: torch.device, policy: Policy, session: Session | None) -> tuple[Candidate, Verdict]:
+    """The choice that the records and the policy make. Nothing is timed."""
+    return _from_records(problem, where, policy, session) or _untimed(problem, where, policy, session)
+
+
+def compile_ahead(problems: Iterable[Problem], device: Device, policy: Policy) -> None:
+    """Starts compiling what a miss on these problems would: every entrant inside `tuning()`, else one proposal."""
+    for problem in problems:
+        candidates = entrants(problem, device, policy)[0] if policy.tuning else []
+        if not policy.tuning or (store.load(problem, device) and not policy.tuning.force):
+            proposal = next(proposals(problem, device, policy), None)
+            candidates = [proposal.candidate] if proposal else []
+        compiler.compile_ahead((text for candidate in candidates for text in candidate.sources), device.arch)
+
+
+def _gradient_problems(problem: Problem, directions: Iterable[Direction]) -> Iterator[Problem]:
+    for direction in directions:
+        with contextlib.suppress(ValueError):  # a strided operand's gradient has another layout
+            yield replace(problem, direction=direction, epilogue=())
 
 
 @functools.cache
@@ -100,14 +181,19 @@ def _warn_if_unavailable(device: Device) -> None:
         files.warn_once("no kernels", f"stock PyTorch will do the work, because {reason}")
 
 
-def decide(problem: Problem, where: torch.device, scope: Scope) -> tuple[Candidate, Verdict]:
-    device = describe_device(where)
+def decide(
+    problem: Problem, where: torch.device, scope: Scope, calls: float = math.inf, coming: Iterable[Direction] = ()
+) -> Decision:
+    """`calls` counts how often the problem has been met, and `coming` are the directions that backward will want."""
+    device, session = describe_device(where), scope.session
     _warn_if_unavailable(device)
     if is_deterministic():
-        return _untimed(problem, where, scope.policy)
-    if scope.session and not is_capturing(where):
-        try:
-            search(problem, where, scope.policy, scope.session)
-        except torch.OutOfMemoryError:
-            scope.session.short_of_memory.append((problem, where, scope.policy))
-    return _recorded(problem, device, scope.policy) or _untimed(problem, where, scope.policy)
+        return Decision(*_untimed(problem, where, scope.policy, session))
+    searches = session is not None and calls >= session.min_calls and searching.seconds_left(session) > 0
+    if where.type == "cuda":
+        policy = scope.policy if searches else replace(scope.policy, tuning=None)
+        compile_ahead(_gradient_problems(problem, coming), device, policy)
+    interim = session is not None
+    if session and searches and not is_capturing(where):
+        interim = not searching.search_or_postpone(problem, where, scope.policy, session)
+    return Decision(*settle(problem, where, scope.policy, session), interim)

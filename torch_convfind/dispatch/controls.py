@@ -1,34 +1,44 @@
-"""How users steer Find: `tuning`, `using` and `find`."""
+"""How users steer the dispatcher: `tuning`, `using`, `debug`, and adding solvers and records."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import TypeVar
 
-import torch
-
 from ..algorithms import registry
-from ..core.policy import Policy, Selection, Tuning
-from ..core.problem import DIRECTIONS, Problem
+from ..core.policy import Selection, Tuning
+from ..core.problem import DIRECTIONS
 from ..core.solver import Solver
-from ..records import store
-from ..records.record import Result
-from ..runtime import files
-from ..runtime.driver import describe_device
-from ..search.entrants import candidate_of
-from . import choosing
-from .reporting import table
+from ..records import exchange
+from ..runtime import compiler
+from ..runtime.executable import debugging
+from ..search import isolation
+from . import searching
 from .scope import Session, state
 
 _SolverT = TypeVar("_SolverT", bound=Solver | type[Solver])
 
 
+def _require_amount(name: str, value: object, unit: str, least: int = 0) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} is a number of {unit}, not {value!r}")
+    if not value >= least:
+        raise ValueError(f"{name} must be {least or 'zero'} or more {unit}, not {value}")
+
+
 class tuning:
     """While this is open, each problem with no record is checked, timed and recorded.
 
-    `search` tries every config of each solver and not just its shortlist. `force` ignores and replaces records, once a
-    problem. `workspace_limit` leaves out candidates that need more bytes of scratch. `progress` shows or hides the
-    progress bar; by default it shows on a terminal. Callbacks can use `start()` and `stop()` in place of `with`.
+    search: try every config of each solver, and not just its shortlist.
+    force: ignore and replace records, once a problem.
+    budget: the seconds that Find may take over the whole block. In a process group the default is 120.
+    min_calls: tune a problem once it has been met this often.
+    workspace_limit: leave out candidates that need more bytes of scratch.
+    isolate: run candidates in a worker process, and reject one that crashes it or is silent for `timeout` seconds.
+    progress: show or hide the progress bar; by default it shows on a terminal.
+
+    Callbacks can use `start()` and `stop()` in place of `with`.
     """
 
     def __init__(
@@ -36,23 +46,29 @@ class tuning:
         *,
         search: bool = False,
         force: bool = False,
+        budget: float | None = None,
+        min_calls: int = 1,
         workspace_limit: int | None = None,
+        isolate: bool = False,
+        timeout: float = isolation.DEFAULT_TIMEOUT,
         progress: bool | None = None,
     ) -> None:
-        if workspace_limit is not None and not isinstance(workspace_limit, int | float):
-            raise TypeError(f"workspace_limit is a number of bytes, not {workspace_limit!r}")
-        if workspace_limit is not None and not workspace_limit >= 0:
-            raise ValueError(f"workspace_limit must be zero or more bytes, not {workspace_limit}")
-        self._options, self._progress = Tuning(bool(search), bool(force), workspace_limit), progress
+        if budget is not None:
+            _require_amount("budget", budget, "seconds")
+        if workspace_limit is not None:
+            _require_amount("workspace_limit", workspace_limit, "bytes")
+        _require_amount("min_calls", min_calls, "calls", least=1)
+        _require_amount("timeout", timeout, "seconds", least=1)
+        options = Tuning(bool(search), bool(force), workspace_limit)
+        self._new_session = lambda: Session(options, progress, budget, min_calls, bool(isolate), timeout)
         self._session: Session | None = None
 
     def start(self) -> tuning:
         if self._session:
             raise RuntimeError("this tuning block is already open")
-        self._session = Session(self._options, self._progress)
-        state.open(self._session)
-        if self._options.force:
-            state.forget_choices()
+        session = self._session = self._new_session()
+        state.open(session)
+        state.forget_choices(lambda choice: choice.interim or session.options.force)
         return self
 
     def stop(self) -> None:
@@ -60,32 +76,25 @@ class tuning:
             raise RuntimeError("this tuning block is not open")
         self._session = None
         state.close(session)
-        try:
-            _retry(session)
-        finally:
-            if session.bar is not None:
-                session.bar.close()
-            session.progress, session.bar = False, None
+        with state.lock:
+            try:
+                searching.retry_postponed(session)
+            finally:
+                compiler.stop_compiling_ahead()
+                if session.isolate:
+                    isolation.stop_worker()
+                if session.bar is not None:
+                    session.bar.close()
+                session.progress, session.bar = False, None
+                state.forget_choices(lambda choice: choice.interim)
 
     def __enter__(self) -> tuning:
         return self.start()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind and self._session:
-            self._session.short_of_memory.clear()
+            self._session.postponed.clear()
         self.stop()
-
-
-def _retry(session: Session) -> None:
-    """Tunes what ran out of memory while the model's activations were alive."""
-    with state.lock:
-        for problem, where, policy in session.short_of_memory:
-            try:
-                choosing.search(problem, where, policy, session)
-            except torch.OutOfMemoryError:
-                files.warn_once("short of memory", f"too little memory is free to tune {problem}")
-                state.forget_choices()  # so that a later block tries again
-        session.short_of_memory.clear()
 
 
 class using:
@@ -112,50 +121,22 @@ class using:
         state.close(self._selection)
 
 
-class Ranking(list[Result]):
-    def __str__(self) -> str:
-        lines = [
-            (
-                r.solver,
-                " ".join(f"{name}={value}" for name, value in r.config.items()),
-                r.status,
-                r.time_us,
-                r.workspace_bytes,
-                None if r.error is None else f"{r.error:.2g}",
-                r.reason or "",
-            )
-            for r in self
-        ]
-        return table(("solver", "config", "status", "time_us", "workspace_bytes", "error", "reason"), lines)
+class debug:
+    """Waits for each of our kernels as it is launched, so that a fault is raised at once, with the kernel's name.
 
-    __repr__ = __str__
-
-
-def find(problem: Problem) -> Ranking:
-    """Every candidate for a problem, best first, then the solvers that decline it. It prints as a table.
-
-    It measures what the problem's record lacks, obeying any open `tuning()` and `using()` blocks.
+    `debug()` turns it on and `debug(False)` off. `with debug():` puts back the earlier state when the block ends.
     """
-    if not isinstance(problem, Problem):
-        raise TypeError(f"find() takes a Problem, such as Problem.create(input_shape, weight_shape), not {problem!r}")
-    if problem.device == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError("the problem is for a CUDA device, and this machine has none")
-    where = torch.device("cuda", torch.cuda.current_device()) if problem.device == "cuda" else torch.device("cpu")
-    if choosing.is_capturing(where):
-        raise RuntimeError("find() cannot time anything during CUDA graph capture")
-    scope, device = state.scope, describe_device(where)
-    session = scope.session or Session(Tuning())
-    policy = Policy(scope.policy.selections, session.options)
-    with state.lock:
-        declined = choosing.search(problem, where, policy, session)
-    current = [
-        result
-        for result in store.load(problem, device).results
-        if policy.allows(result.solver, problem.direction)
-        and policy.fits(result.workspace_bytes)
-        and candidate_of(result, problem, device)
-    ]
-    return Ranking([*current, *declined])
+
+    def __init__(self, on: bool = True) -> None:
+        self._before = debugging.on
+        with state.lock:
+            debugging.switch(on)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        debug(self._before)
 
 
 def register_solver(solver: _SolverT) -> _SolverT:
@@ -163,3 +144,13 @@ def register_solver(solver: _SolverT) -> _SolverT:
     registry.add(solver)
     state.forget_choices()
     return solver
+
+
+def import_records(path: str | os.PathLike[str]) -> int:
+    """Adds the records of an exported file to the cache, and returns their number.
+
+    A file that is damaged or larger than 256 MiB raises ValueError, and changes nothing.
+    """
+    count = len(exchange.import_records(path))
+    state.forget_choices()
+    return count

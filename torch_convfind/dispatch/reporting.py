@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..core.problem import Direction, Problem
 from ..core.solver import Config
+from ..records import exchange
+from .scope import state
 
 Source = Literal["found", "recorded", "guessed", "forced", "stock"]
 
@@ -28,6 +31,17 @@ class Usage:
 
 
 usages: dict[Problem, Usage] = {}
+_MOST_PROBLEMS = 4096
+
+
+def usage_of(problem: Problem) -> Usage:
+    """When there are too many problems, the half that was met least often is forgotten, with its choices."""
+    if problem not in usages and len(usages) >= _MOST_PROBLEMS:
+        rare = set(sorted(usages, key=lambda known: usages[known].calls)[: _MOST_PROBLEMS // 2])
+        state.forget_choices(lambda choice: choice.problem in rare)
+        for known in rare:
+            del usages[known]
+    return usages.setdefault(problem, Usage())
 
 
 @dataclass(frozen=True)
@@ -48,7 +62,7 @@ def table(header: Sequence[str], lines: Sequence[Sequence[object]]) -> str:
     """Columns of text, with numbers to the right and a dash for None."""
 
     def text(value: object) -> str:
-        return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
+        return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else " ".join(str(value).split())
 
     columns = []
     for title, *values in zip(header, *lines, strict=True):
@@ -75,3 +89,8 @@ def report() -> Report:
         for problem, usage in list(usages.items())
         if (v := usage.last)
     )
+
+
+def save_problems(path: str | os.PathLike[str]) -> int:
+    """Writes the problems of `report()` to a file for `convfind tune`, and returns their number."""
+    return exchange.write_problems(path, (row.problem for row in report()))

@@ -6,25 +6,33 @@ They are process-wide, because on a GPU backward runs on a thread of autograd's 
 from __future__ import annotations
 
 import functools
+import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..core.bounded import BoundedDict
 from ..core.policy import Policy, Selection, Tuning
 from ..core.problem import Problem
 
 
 @dataclass(eq=False)
 class Session:
-    """What one `tuning()` block has done so far."""
+    """The limits of one `tuning()` block, and what it has done so far."""
 
     options: Tuning
     progress: bool | None = False
+    budget: float | None = None
+    min_calls: int = 1
+    isolate: bool = False
+    timeout: float = 0
     bar: Any = None
-    searched: set[tuple[Problem, torch.device]] = field(default_factory=set)
-    short_of_memory: list[tuple[Problem, torch.device, Policy]] = field(default_factory=list)
+    seconds_spent: float = 0
+    searched: set[int] = field(default_factory=set)  # under `force`, a hash of each problem and device that is done
+    postponed: dict[tuple[Problem, torch.device, Policy], None] = field(default_factory=lambda: BoundedDict(1024))
 
 
 @functools.cache
@@ -74,9 +82,15 @@ class _State:
             self._blocks.remove(block)
             self._update()
 
-    def forget_choices(self) -> None:
-        for choices in tables:
-            choices.clear()
+    def forget_choices(self, wanted: Callable[[Any], bool] = lambda choice: True) -> None:
+        for choices in list(tables):
+            for key, choice in choices.copy().items():
+                if wanted(choice):
+                    choices.pop(key, None)
+
+    def renew_locks(self) -> None:
+        """In a forked child, the thread that held one does not exist."""
+        self.lock, self._blocks_lock = threading.RLock(), threading.Lock()
 
     def _update(self) -> None:
         selections = tuple(block for block in self._blocks if isinstance(block, Selection))
@@ -85,3 +99,4 @@ class _State:
 
 
 state = _State()
+os.register_at_fork(after_in_child=state.renew_locks)

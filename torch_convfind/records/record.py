@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import math
+import dataclasses
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
-from ..core.problem import DTYPE_NAMES, Problem
+from ..core.problem import Problem
 from ..core.solver import STOCK
+from .description import describe_problem, parse_problem
+from .environment import Environment, parse_environment
 
 FORMAT = 1
 STOCK_MARGIN = 1.03
@@ -16,6 +18,12 @@ STOCK_MARGIN = 1.03
 
 Status = Literal["timed", "dropped", "rejected", "declined"]
 _STATUSES: tuple[Status, ...] = ("timed", "dropped", "rejected", "declined")
+Origin = Literal["found", "recorded", "imported", "shipped"]
+Key: TypeAlias = tuple[str, tuple[tuple[str, int], ...]]
+
+
+def key_of(solver: str, config: Mapping[str, int]) -> Key:
+    return solver, tuple(sorted(config.items()))
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,8 @@ class Result:
     fingerprint: str = ""
 
     @property
-    def key(self) -> tuple[str, tuple[tuple[str, int], ...]]:
-        return self.solver, tuple(sorted(self.config.items()))
+    def key(self) -> Key:
+        return key_of(self.solver, self.config)
 
 
 def ranked(results: Iterable[Result]) -> tuple[Result, ...]:
@@ -50,48 +58,90 @@ def ranked(results: Iterable[Result]) -> tuple[Result, ...]:
     return tuple(sorted(results, key=order))
 
 
-def describe_problem(problem: Problem) -> dict[str, Any]:
-    """Everything that a record depends on, as JSON values."""
-    return {
-        "direction": problem.direction,
-        "device": problem.device,
-        "dtype": DTYPE_NAMES[problem.dtype],
-        **{name: [list(view.shape), list(view.significant_strides)] for name, view in problem.views.items()},
-        **{name: list(v) if isinstance(v, tuple) else v for name, v in problem.geometry._asdict().items()},
-        "prologue": [[op.kind, *map(float, op.args)] for op in problem.prologue],
-        "epilogue": [[op.kind, *map(float, op.args)] for op in problem.epilogue],
-        "aligned": problem.aligned,
-        "tf32": problem.tf32,
-    }
+@dataclass(frozen=True)
+class Record:
+    """A problem's ranked results. `origin` is `found` in this process, `recorded` by another, or from elsewhere."""
+
+    problem: Problem
+    environment: Environment
+    results: tuple[Result, ...]
+    origin: Origin
+    pinned: Key | None = None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its checks were made in the environment that it is filed under."""
+        return self.origin in ("found", "recorded")
+
+    @property
+    def timed(self) -> list[Result]:
+        return [result for result in self.results if result.status == "timed"]
+
+    @property
+    def stock_us(self) -> float | None:
+        return next((result.time_us for result in self.timed if result.solver == STOCK), None)
+
+    def faster_than_stock(self, factor: float) -> list[Result]:
+        stock_us = self.stock_us or 0
+        return [result for result in self.timed if (result.time_us or 0) * factor <= stock_us > 0]
 
 
-def to_json(problem: Problem, results: Iterable[Result]) -> dict[str, Any]:
-    return {"format": FORMAT, "problem": describe_problem(problem), "results": [asdict(r) for r in results]}
+def to_json(record: Record) -> dict[str, Any]:
+    """The record without its environment, which a file states once."""
+
+    def brief(result: Result) -> dict[str, Any]:
+        return {f.name: value for f in dataclasses.fields(Result) if (value := getattr(result, f.name)) != f.default}
+
+    data = {"problem": describe_problem(record.problem), "results": list(map(brief, record.results))}
+    return data | ({"pinned": [record.pinned[0], dict(record.pinned[1])]} if record.pinned else {})
 
 
-def from_json(data: Any, problem: Problem) -> tuple[Result, ...]:
-    """Raises ValueError, naming the cause, unless `data` is a well-formed record of this problem."""
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise ValueError(f"it is not a record of format {FORMAT}")
-    if data.get("problem") != describe_problem(problem):
-        raise ValueError("it describes another problem")
-    try:
-        results = [Result(**fields) for fields in data["results"]]
-    except (KeyError, TypeError):
-        raise ValueError("its results are malformed") from None
-    if not all(map(_well_formed, results)):
-        raise ValueError("its results are malformed")
-    return ranked(results)
+def check_format(data: Any) -> None:
+    if not isinstance(data, dict) or type(data.get("format")) is not int:
+        raise ValueError("it holds no torch_convfind records")
+    if data["format"] != FORMAT:
+        raise ValueError(f"it has format {data['format']}, and this version reads format {FORMAT}")
 
 
-def _well_formed(result: Result) -> bool:
-    measured = isinstance(result.time_us, float) and math.isfinite(result.time_us) and result.time_us >= 0
-    return (
-        isinstance(result.solver, str)
-        and isinstance(result.fingerprint, str)
-        and isinstance(result.config, dict)
-        and all(isinstance(value, int) for value in (*result.config.values(), result.workspace_bytes))
-        and isinstance(result.error, float | None)
-        and isinstance(result.reason, str | None)
-        and (result.time_us is None if result.status == "rejected" else result.status in _STATUSES[:2] and measured)
+def from_json(data: Any, environment: Any, origin: Origin) -> Record:
+    """Raises ValueError, naming the cause, unless `data` is a well-formed record."""
+    if not isinstance(data, dict) or not isinstance(data.get("results"), list):
+        raise ValueError("a record must be an object with a problem and a list of results")
+    problem, results = parse_problem(data.get("problem")), ranked(map(_result, data["results"]))
+    pin = data.get("pinned")
+    if not (pin is None or (isinstance(pin, list) and len(pin) == 2 and _names_a_candidate(*pin))):
+        raise ValueError("a pin must be a solver's name and a config of whole numbers")
+    return Record(problem, parse_environment(environment), results, origin, pin and key_of(*pin))
+
+
+def is_config(config: Any) -> bool:
+    return isinstance(config, dict) and all(
+        isinstance(name, str) and name.isprintable() and isinstance(value, int) for name, value in config.items()
     )
+
+
+def _names_a_candidate(solver: Any, config: Any) -> bool:
+    return isinstance(solver, str) and solver.isidentifier() and is_config(config)
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 1e18
+
+
+def _result(fields: Any) -> Result:
+    try:
+        result = Result(**fields)
+    except TypeError:
+        raise ValueError("a result has missing or unknown fields") from None
+    sound = {
+        "solver or config": _names_a_candidate(result.solver, result.config),
+        "status": result.status in _STATUSES[:3],
+        "time_us": result.time_us is None if result.status == "rejected" else _is_amount(result.time_us),
+        "workspace_bytes": type(result.workspace_bytes) is int and _is_amount(result.workspace_bytes),
+        "error": result.error is None or _is_amount(result.error),
+        "reason": isinstance(result.reason, str | None),
+        "fingerprint": isinstance(result.fingerprint, str),
+    }
+    if wrong := [name for name, holds in sound.items() if not holds]:
+        raise ValueError(f"a result has a malformed {wrong[0]}")
+    return result

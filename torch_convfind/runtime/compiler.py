@@ -6,12 +6,13 @@ import functools
 import hashlib
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ..core.bounded import BoundedDict
 from ..core.device import Device
 from . import files
 from .source import digest, kernel_folder
@@ -28,6 +29,7 @@ class CompileError(RuntimeError):
 class Binary:
     cubin: bytes
     log: str  # ptxas's report of registers and spills
+    ptx: str
 
 
 @functools.cache
@@ -67,7 +69,8 @@ def run_nvrtc(source: str, arch: int, *options: str) -> Binary:
     try:
         nvrtc.compileProgram(program, [f"-arch={_target(arch)}", f"-I{kernel_folder()}", *_OPTIONS, *options])
         # CuPy treats the binary as a C string and drops its last byte, a zero.
-        return Binary(nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program))
+        binary = nvrtc.getCUBIN(program) + b"\0"
+        return Binary(binary, nvrtc.getProgramLog(program), nvrtc.getPTX(program).decode())
     except nvrtc.NVRTCError as error:
         raise CompileError(nvrtc.getProgramLog(program).strip() or str(error)) from None
     finally:
@@ -88,8 +91,43 @@ def cubin(source: str, arch: int) -> bytes:
     return binary
 
 
-def compile_all(sources: Iterable[str], arch: int) -> None:
+class _Queue:
+    """Compiles on threads: NVRTC releases the GIL. What is wanted later has its own, so that it delays nothing."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        cores = len(os.sched_getaffinity(0))
+        self.now = ThreadPoolExecutor(cores, "convfind-compile")
+        self.later = ThreadPoolExecutor(max(1, cores * 3 // 4), "convfind-compile-ahead")
+        self.ahead: BoundedDict[tuple[str, int], Future[bytes]] = BoundedDict(1024)
+
+
+_queue = _Queue()
+os.register_at_fork(after_in_child=_queue.reset)
+
+
+def compile_ahead(sources: Iterable[str], arch: int) -> None:
+    """Starts on kernels that will probably be wanted, and returns at once."""
+    for source in sources:
+        if (source, arch) not in _queue.ahead:
+            _queue.ahead[source, arch] = _queue.later.submit(cubin, source, arch)
+
+
+def stop_compiling_ahead() -> None:
+    while _queue.ahead:
+        _queue.ahead.popitem()[1].cancel()
+
+
+def compile_all(sources: Iterable[str], arch: int, timeout: float | None = None) -> None:
     """Fills the cache on every core. A source that does not compile raises when it is next asked for."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for source in set(sources):
-            pool.submit(cubin, source, arch)
+    futures = []
+    for source in dict.fromkeys(sources):
+        begun = _queue.ahead.get((source, arch))
+        futures.append(begun if begun and not begun.cancel() else _queue.now.submit(cubin, source, arch))
+    try:
+        wait(futures, timeout)
+    finally:
+        for future in futures:
+            future.cancel()

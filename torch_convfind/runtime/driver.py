@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import platform
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from .source import translation_unit
 ENTRY_POINTS = ("cuCtxGetCurrent", "cuCtxSetCurrent", "cuTensorMapReplaceAddress", "cuLaunchKernelEx", "cuGetErrorName")
 _MAP_TYPES = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32", torch.float64: "FLOAT64"}
 _PLACEHOLDER_ADDRESS = 1 << 40
+_MOST_BORROWED, _MOST_KEPT = 1024, 4096
 
 
 @functools.cache
@@ -53,7 +55,8 @@ class Gpu:
         from cuda.bindings import driver
 
         self._api = driver
-        self._functions: dict[str, Any] = {}
+        self._modules: dict[str, tuple[Any, Any]] = {}  # by source, each with its function
+        self._kept: set[str] = set()
         self.index = index
         self.device = describe_device(torch.device("cuda", index))
         self.context = int(_checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index)))))
@@ -69,16 +72,35 @@ class Gpu:
             self._api.cuCtxPopCurrent()
 
     def function(self, launch: Launch) -> int:
-        api, source = self._api, translation_unit(launch)
-        if source not in self._functions:
+        """The kernel, loaded for good: a CUDA graph of the user's may come to refer to it."""
+        source = translation_unit(launch)
+        self._kept.add(source)
+        return self._load(source, launch.kernel.name)
+
+    def borrow(self, launch: Launch) -> int:
+        """The kernel, loaded until the next `trim`."""
+        return self._load(translation_unit(launch), launch.kernel.name)
+
+    def trim(self) -> None:
+        """Unloads the kernels that were only borrowed, once there are many. None of them may be running."""
+        if len(self._modules) - len(self._kept) > _MOST_BORROWED:
+            for source in self._modules.keys() - self._kept:
+                self._in_context(self._api.cuModuleUnload, self._modules.pop(source)[0])
+
+    def has_room_for(self, sources: Iterable[str]) -> bool:
+        return len(self._kept) < _MOST_KEPT or self._kept.issuperset(sources)
+
+    def _load(self, source: str, name: str) -> int:
+        api = self._api
+        if source not in self._modules:
             module = self._in_context(api.cuModuleLoadData, compiler.cubin(source, self.device.arch))
-            function = self._in_context(api.cuModuleGetFunction, module, launch.kernel.name.encode())
+            function = self._in_context(api.cuModuleGetFunction, module, name.encode())
             names = api.CUfunction_attribute
             static = self._in_context(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
             dynamic = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._in_context(api.cuFuncSetAttribute, function, dynamic, self.device.shared_bytes - static)
-            self._functions[source] = function
-        return int(self._functions[source])
+            self._modules[source] = module, function
+        return int(self._modules[source][1])
 
     def encode(self, tensor: TensorMap) -> bytes:
         """The descriptor, for a placeholder address that the launcher replaces."""

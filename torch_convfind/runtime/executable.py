@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .. import _C
-from ..core.plan import Call, Launch, NativeCall, Plan, TensorMap
+from ..core.plan import Call, Launch, NativeCall, Plan, Step, TensorMap
 from ..core.problem import Operand
 from ..core.view import View
 from . import driver
@@ -25,10 +26,33 @@ this_thread = _Thread()
 """`in_solver` is set while a plan's Python code runs: a convolution that it calls must go to stock PyTorch."""
 
 
+class _Debugging:
+    """While it is on, every plan is run a step at a time, and waits for each."""
+
+    def __init__(self) -> None:
+        self.on = False
+        self.loaded: weakref.WeakSet[Executable] = weakref.WeakSet()
+
+    def switch(self, on: bool) -> None:
+        self.on = on
+        for executable in list(self.loaded):
+            executable._arrange()
+
+
+debugging = _Debugging()
+
+
+def wait_for(device: torch.device) -> None:
+    """Returns when the current stream is idle, and raises if a kernel on it failed."""
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(device).synchronize()
+
+
 class Executable:
     """A loaded plan. `run(*inputs)` allocates the outputs and scratch, and returns the outputs in order.
 
     Inputs must have the shapes, strides and alignment that the plan was made for. `label` names it in errors.
+    A `temporary` one is Find's, and its kernels may be unloaded when Find ends.
     """
 
     def __init__(
@@ -39,6 +63,7 @@ class Executable:
         device: torch.device,
         label: str,
         gpu: driver.Gpu | None = None,
+        temporary: bool = False,
     ) -> None:
         self.plan, self.device, self._label = plan, device, label
         self._names = (*inputs, *outputs)
@@ -48,11 +73,38 @@ class Executable:
         self._gpu = gpu or (driver.gpu(device.index) if plan.launches else None)
         # What the launcher needs besides addresses: the stream for kernels, the thread count for CPU code.
         self._queue = self._gpu.current_stream if self._gpu else torch.get_num_threads
-        self._stages: list[Any] = []
-        for in_python, group in itertools.groupby(plan.steps, lambda step: isinstance(step, Call)):
+        self._temporary = temporary
+        self._arrange()
+        if not temporary:
+            debugging.loaded.add(self)
+
+    def _arrange(self) -> None:
+        """Gathers each run of steps that need no Python into one call."""
+        stages: list[Any] = []
+        for in_python, group in itertools.groupby(self._steps(), lambda step: isinstance(step, Call)):
             steps = list(group)
-            self._stages += steps if in_python else [self._program(steps)]
-        self._native = self._stages[0].run if len(self._stages) == 1 and not isinstance(plan.steps[0], Call) else None
+            stages += steps if in_python else [self._program(steps)]
+        self._stages = stages
+        self._native = stages[0].run if len(stages) == 1 and not isinstance(stages[0], Call) else None
+
+    def _steps(self) -> Iterator[Step]:
+        for number, step in enumerate(self.plan.steps):
+            if debugging.on and number == 0 and not isinstance(step, Call):
+                yield self._barrier("work that was queued before it")
+            yield step
+            if debugging.on:
+                yield self._barrier(f"kernel {step.kernel.name}" if isinstance(step, Launch) else f"step {number + 1}")
+
+    def _barrier(self, culprit: str) -> Call:
+        label, device = self._label, self.device
+
+        def wait(_: object) -> None:
+            try:
+                wait_for(device)
+            except RuntimeError as error:
+                raise RuntimeError(f"{label}: {culprit} failed: {error}") from error
+
+        return Call(wait)
 
     def _program(self, steps: list[Any]) -> _C.Program:
         gpu = self._gpu
@@ -65,7 +117,8 @@ class Executable:
                 assert gpu is not None
                 grid, dependent = (*step.grid, 1, 1)[:3], step.dependent and gpu.device.arch >= 90
                 shape = (grid, step.kernel.threads, step.shared_bytes, dependent)
-                program.add_launch(step.kernel.name, gpu.function(step), *shape, data, patches)
+                function = gpu.borrow(step) if self._temporary else gpu.function(step)
+                program.add_launch(step.kernel.name, function, *shape, data, patches)
         return program
 
     def _bind(self, step: Launch | NativeCall) -> tuple[bytes, list[tuple[int, int, int, bool]]]:

@@ -1,12 +1,14 @@
-"""The cache folder. Nothing here raises because of what is, or cannot be put, on disk."""
+"""The cache folder. `read` and `write` never raise because of what is, or cannot be put, on disk."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import uuid
 import warnings
 from pathlib import Path
+from typing import Any
 
 _warned: set[str] = set()
 
@@ -31,9 +33,10 @@ def warn_about_cache(message: str) -> None:
     warn_once(f"cache {cache_folder()}", message)
 
 
-def read(path: Path) -> bytes | None:
+def read(path: Path, most_bytes: int = -1) -> bytes | None:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(most_bytes if os.fstat(file.fileno()).st_size > most_bytes else -1)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -41,14 +44,36 @@ def read(path: Path) -> bytes | None:
         return None
 
 
+def names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
 def write(path: Path, data: bytes) -> None:
-    """Replaces the file in one step, so that readers and other writers need no lock."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        replace(path, data)
+    except OSError as error:
+        warn_about_cache(f"cannot write the cache ({error}); results last for this process only")
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Replaces the file in one step, so that readers and other writers need no lock. It raises OSError if it fails."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
         temporary.write_bytes(data)
         temporary.replace(path)
     except OSError as error:
-        warn_about_cache(f"cannot write the cache ({error}); results last for this process only")
         with contextlib.suppress(OSError):
             temporary.unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Raises ValueError for anything but JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None

@@ -1,7 +1,12 @@
-"""Which candidates may compete for a problem, and which of them a record already covers."""
+"""Which candidates may compete for a problem, and which of them a record already covers.
+
+A plug-in's code runs here too, to list and plan. Whatever it raises costs that solver or config, and nothing else.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +15,10 @@ from ..algorithms.registry import Candidate
 from ..core.device import Device
 from ..core.policy import Policy
 from ..core.problem import Problem
-from ..records.record import Result
+from ..core.solver import Config
+from ..records.record import Key, Result, is_config, key_of
+
+_MOST_CONFIGS = 4096  # so that an endless generator ends too
 
 
 def result_of(candidate: Candidate) -> Result:
@@ -19,16 +27,62 @@ def result_of(candidate: Candidate) -> Result:
     return Result(name, candidate.config, "timed", workspace_bytes=workspace, fingerprint=candidate.fingerprint)
 
 
-def candidate_of(result: Result, problem: Problem, device: Device) -> Candidate | None:
-    """The candidate that a stored result describes, if its solver still offers exactly that.
+def identity(candidate: Candidate) -> tuple[Key, str]:
+    """What a result must have as its key and fingerprint to be about this candidate."""
+    return key_of(candidate.solver.name, candidate.config), candidate.fingerprint
+
+
+def _fault(candidate: Candidate, policy: Policy) -> str | None:
+    """Why a candidate cannot run, if it cannot."""
+    if not is_config(candidate.config):
+        return f"a config must map names to ints, and {candidate.config!r} does not"
+    try:
+        workspace_bytes, _ = result_of(candidate).workspace_bytes, candidate.least_time_us
+    except Exception as error:
+        return f"planning raised {type(error).__name__}: {error}"
+    if not candidate.plan.steps:
+        return "its plan has no steps"
+    return candidate.unavailable or (None if policy.fits(workspace_bytes) else "it needs more than the workspace limit")
+
+
+def offered(
+    solver: str, config: Config, problem: Problem, device: Device, policy: Policy | None = None
+) -> Candidate | None:
+    """The candidate that a stored result names, if its solver offers that config and the policy admits it.
 
     The config is the solver's own and not the record's, so nothing that was stored reaches a kernel's source.
     """
-    if result.solver in registry.solvers():
-        for candidate in registry.candidates(result.solver, problem, device):
-            if candidate.config == result.config and candidate.fingerprint == result.fingerprint:
-                return candidate
+    policy = policy or Policy()
+    if solver in registry.solvers() and policy.allows(solver, problem.direction):
+        with contextlib.suppress(Exception):
+            for candidate in itertools.islice(registry.candidates(solver, problem, device), _MOST_CONFIGS):
+                if candidate.config == config:
+                    return None if _fault(candidate, policy) else candidate
     return None
+
+
+def current(result: Result, problem: Problem, device: Device, policy: Policy | None = None) -> Candidate | None:
+    """As `offered`, and only if its plan and kernels are still those that were measured."""
+    candidate = offered(result.solver, result.config, problem, device, policy)
+    return candidate if candidate and candidate.fingerprint == result.fingerprint else None
+
+
+def _admitted(name: str, problem: Problem, device: Device, policy: Policy) -> tuple[list[Candidate], str]:
+    """One solver's first candidates that can run, as many as the policy wants, and the reason if there are none."""
+    if not policy.allows(name, problem.direction):
+        return [], "using() leaves it out"
+    if reason := registry.declines(name, problem, device):
+        return [], reason
+    wanted = math.inf if policy.tuning and policy.tuning.search else registry.get_solver(name).shortlist
+    admitted, faults = [], []
+    for candidate in itertools.islice(registry.candidates(name, problem, device), _MOST_CONFIGS):
+        if fault := _fault(candidate, policy):
+            faults.append(fault)
+        else:
+            admitted.append(candidate)
+        if len(admitted) >= wanted:
+            break
+    return admitted, next(iter(faults), "it has no config for this problem")
 
 
 def entrants(
@@ -36,25 +90,21 @@ def entrants(
 ) -> tuple[list[Candidate], list[Result]]:
     """The candidates that the policy admits, of the named solvers or all, and a reason for each that has none."""
     admitted, declined = [], []
-    search = bool(policy.tuning and policy.tuning.search)
     for name in names or registry.solvers():
-        allowed = policy.allows(name, problem.direction)
-        reason = registry.declines(name, problem, device) if allowed else "using() leaves it out"
-        offered = [] if reason else list(registry.candidates(name, problem, device, search, policy.fits))
-        if usable := [c for c in offered if not c.unavailable]:
-            admitted += usable
-        else:
-            reason = reason or (offered[0].unavailable if offered else None)
-            if not (reason or any(registry.candidates(name, problem, device))):
-                reason = "it has no config for this problem"
-            declined.append(Result(name, {}, "declined", reason=reason or "it needs more than the workspace limit"))
+        try:
+            candidates, reason = _admitted(name, problem, device, policy)
+        except Exception as error:
+            candidates, reason = [], f"listing its configs raised {type(error).__name__}: {error}"
+        admitted += candidates
+        if not candidates:
+            declined.append(Result(name, {}, "declined", reason=reason))
     return admitted, declined
 
 
 def is_covered(candidates: Sequence[Candidate], known: Iterable[Result]) -> bool:
     """Whether each has a current result, and none was dropped only for a rival that is not competing now."""
     stored = {(result.key, result.fingerprint): result for result in known}
-    wanted = [(result.key, result.fingerprint) for result in map(result_of, candidates)]
+    wanted = list(map(identity, candidates))
     if not all(key in stored for key in wanted):
         return False
     fastest = {

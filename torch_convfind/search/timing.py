@@ -12,10 +12,12 @@ import torch
 
 Operands = Sequence[torch.Tensor]
 Function = Callable[..., Any]
+Sampler = Callable[[], float]
 
 _MOST_SETS = 32
 _CALLS_PER_GRAPH = 4
 _CPU_SAMPLE_US = 500
+_LONGEST_SPIN_US, _SPIN_CYCLES_PER_US = 5000, 2500
 
 
 def rough_us(function: Function, operands: Operands) -> float:
@@ -59,22 +61,51 @@ class Stopwatch:
             if flush and size * len(self._sets) < 2 * l2:
                 self._flush = torch.zeros(l2 // 2, dtype=torch.float32, device=self._device)
 
-    def compare(self, functions: Sequence[Function], samples: int = 5) -> list[float]:
+    def compare(self, functions: Sequence[Function], samples: int = 5, graphs: bool = True) -> list[float]:
         """The median microseconds a call of each function. They take turns, so that clock drift treats all alike."""
-        if self._device.type == "cuda":
-            pool = torch.cuda.graph_pool_handle()
-            samplers = [self._replayer(function, pool) for function in functions]
-        else:
-            samplers = [self._repeater(function) for function in functions]
+        samplers = list(map(self.sampler_maker(graphs), functions))
         rounds = [[sample() for sample in samplers] for _ in range(samples + 1)]
         return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
-    def _repeater(self, function: Function) -> Callable[[], float]:
+    def sampler_maker(self, graphs: bool = True) -> Callable[[Function], Sampler]:
+        """Turns functions into ones that each take a sample, of which the first is a warm-up.
+
+        A failed capture leaves torch's allocator and generator unusable, so code that might not be capturable must be
+        timed without `graphs`, and so must its rivals.
+        """
+        if self._device.type != "cuda":
+            return self._repeater
+        return functools.partial(self._replayer, pool=torch.cuda.graph_pool_handle()) if graphs else self._queuer
+
+    @property
+    def _calls(self) -> list[Operands]:
+        return self._sets * max(1, _CALLS_PER_GRAPH // len(self._sets))
+
+    def _queuer(self, function: Function) -> Sampler:
+        calls, host_us = self._calls, 0.0
+
+        def work() -> None:
+            nonlocal host_us
+            began = time.perf_counter()
+            outputs = [function(*operands) for operands in calls]
+            host_us = (time.perf_counter() - began) * 1e6
+            del outputs
+
+        def sample() -> float:
+            if self._flush is not None:
+                self._flush.sum()
+            # The GPU spins while the calls are queued, which keeps launch time out of the figure as a graph does.
+            torch.cuda._sleep(int(min(host_us, _LONGEST_SPIN_US) * _SPIN_CYCLES_PER_US))
+            return _between_events(work) / len(calls)
+
+        return sample
+
+    def _repeater(self, function: Function) -> Sampler:
         repeats = 1 + int(_CPU_SAMPLE_US / rough_us(function, self._sets[0]))
         return lambda: min(rough_us(function, self._sets[0]) for _ in range(repeats))
 
-    def _replayer(self, function: Function, pool: Any) -> Callable[[], float]:
-        calls = self._sets * max(1, _CALLS_PER_GRAPH // len(self._sets))
+    def _replayer(self, function: Function, pool: Any) -> Sampler:
+        calls = self._calls
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

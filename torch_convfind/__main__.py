@@ -1,0 +1,8 @@
+"""`python -m torch_convfind` is `convfind`."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,23 @@
+"""Immediate mode: the records from which a problem without one may borrow a winner."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from .record import Record
+from .store import Family
+
+GUESS_MARGIN = 1.15
+"""A winner is borrowed only if it was this many times as fast as stock."""
+_MOST_PIXEL_RATIO = 4
+_MOST_NEIGHBOURS = 16
+
+
+def neighbours(family: Family) -> Iterator[Record]:
+    """Records that differ only in batch and image size, within four times the pixels either way, nearest first."""
+    pixels = family.place.pixels
+    near = [p for p in family.places() if max(p.pixels, pixels) <= _MOST_PIXEL_RATIO * min(p.pixels, pixels)]
+    near.sort(key=lambda place: (place != family.place, abs(math.log(place.pixels / pixels)), place))
+    for place in near[:_MOST_NEIGHBOURS]:
+        yield from family.records(place)

@@ -1,0 +1,125 @@
+"""The candidates for one problem on their way through Find, and what happens when one of them fails."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..algorithms import registry
+from ..algorithms.registry import Candidate
+from ..core.plan import Call
+from ..core.problem import Problem
+from ..core.solver import STOCK
+from ..records.record import Status
+from ..runtime.executable import Executable, wait_for
+from . import limits
+from .check import WrongResult
+from .entrants import result_of
+
+_T = TypeVar("_T")
+Watch = Callable[[int | None], None]
+"""Told the number of the candidate whose code is about to run, and None when Find's own code takes over."""
+
+
+def has_python(candidate: Candidate) -> bool:
+    return any(isinstance(step, Call) for step in candidate.plan.steps)
+
+
+def is_capturable(candidate: Candidate) -> bool:
+    """Whether it is sure to run in a CUDA graph. A plug-in's Python code may synchronise or allocate as it likes."""
+    return candidate.solver.name in registry.BUILT_IN or not has_python(candidate)
+
+
+class Entry:
+    """A candidate in a contest. It is still in the running while its status is `timed`."""
+
+    def __init__(self, number: int, candidate: Candidate, where: torch.device) -> None:
+        self.number, self.candidate, self.where = number, candidate, where
+        self.result = result_of(candidate)
+        self.is_stock = candidate.solver.name == STOCK
+        self.rough_us: float | None = None
+        self.hopeless_below_us = math.inf
+        """If it was dropped: the time that a right rival must beat for that to be fair."""
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        limits.require_memory(self.candidate.plan.workspace_bytes, self.where)
+        return self.candidate.load(self.where, temporary=True)
+
+    @property
+    def time_us(self) -> float:
+        return self.result.time_us or math.inf
+
+    def note(self, **facts: Any) -> None:
+        self.result = replace(self.result, **facts)
+
+    def leave(self, status: Status, reason: str, time_us: float | None = None) -> None:
+        self.note(status=status, reason=reason, time_us=time_us, error=None)
+
+
+def running(entries: Iterable[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.result.status == "timed"]
+
+
+class Contest:
+    def __init__(self, candidates: Sequence[Candidate], where: torch.device, deadline: float, watch: Watch | None):
+        self.problem, self.where = candidates[0].problem, where
+        self.entries = [Entry(number, candidate, where) for number, candidate in enumerate(candidates)]
+        self._deadline, self._watch = deadline, watch or (lambda number: None)
+
+    def attempt(self, entry: Entry, work: Callable[..., _T], *arguments: Any) -> _T | None:
+        """Runs some of a candidate's code, unless it is out of the running. If that raises, it is rejected."""
+        if entry.result.status != "timed":
+            return None
+        limits.seconds_until(self._deadline)
+        wait_for(self.where)
+        self._watch(entry.number)
+        outcome = None
+        try:
+            outcome = work(*arguments)
+        except Exception as error:
+            if not limits.is_out_of_memory(error):
+                kind = "" if isinstance(error, WrongResult) else f"{type(error).__name__}: "
+                entry.leave("rejected", f"{kind}{error}"[:2000])
+            elif entry.is_stock:
+                raise
+            else:
+                entry.leave("rejected", limits.OUT_OF_MEMORY)
+        try:
+            wait_for(self.where)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{entry.result.solver} {entry.result.config} broke the CUDA context on {self.problem.direction} of "
+                f"{self.problem}; tuning(isolate=True) survives that: {error}"
+            ) from error
+        self._watch(None)
+        return outcome
+
+
+@contextlib.contextmanager
+def apart_from_the_program(problem: Problem, where: torch.device) -> Iterator[None]:
+    """Hides the work inside from autograd, autocast and modes. Any lack of memory becomes torch.OutOfMemoryError."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        for guard in (torch.no_grad, torch._C._DisableAutocast, torch._C.DisableTorchFunction, _disable_current_modes):
+            stack.enter_context(guard())
+        if where.type == "cuda":
+            stack.enter_context(torch.cuda.device(where))
+            # Only a problem that was written by hand can disagree with the flag, which stock obeys.
+            precision = torch._C._get_fp32_precision_getter("cuda", "conv")
+            if problem.dtype == torch.float32 and problem.tf32 != (precision == "tf32"):
+                torch._C._set_fp32_precision_setter("cuda", "conv", "tf32" if problem.tf32 else "ieee")
+                stack.callback(torch._C._set_fp32_precision_setter, "cuda", "conv", precision)
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if limits.is_out_of_memory(error) and not isinstance(error, torch.OutOfMemoryError):
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise

@@ -1,0 +1,70 @@
+"""Drops hopeless candidates at the least cost: on their solver's word, after a reduced run, or after one run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..algorithms.registry import Candidate
+from ..core.view import View
+from .check import seeded_inputs
+from .contest import Contest, Entry, has_python, running
+from .timing import rough_us
+
+# One run includes host time and noise, so only a candidate this far behind the best is dropped after it.
+_HOPELESS_FACTOR, _HOPELESS_EXTRA_US = 4, 200
+# A first run may also pay for things that happen once. Python code may even compile.
+_FIRST_RUN_EXTRA_US, _FIRST_PYTHON_RUN_EXTRA_US = 20e3, 5e6
+_REDUCED_ABOVE_US, _REDUCTION = 5e3, 8
+
+
+def probe(contest: Contest, entries: Sequence[Entry], best_us: float) -> None:
+    """Drops those that are far behind the best of them, or behind a rival that took `best_us`."""
+    inputs = seeded_inputs(contest.problem, contest.where)
+    for entry in sorted(entries, key=lambda entry: (not entry.is_stock, entry.candidate.least_time_us)):
+        if entry.rough_us is None:
+            contest.attempt(entry, _probe, entry, inputs, best_us)
+        if running([entry]):
+            entry.note(time_us=entry.rough_us)
+            best_us = min(best_us, entry.time_us)
+    for entry in running(entries):
+        if not entry.is_stock and best_us < (rival_us := (entry.time_us - _HOPELESS_EXTRA_US) / _HOPELESS_FACTOR):
+            _drop(entry, "it was far slower than the best in a first run", entry.time_us, rival_us)
+
+
+def _drop(entry: Entry, reason: str, time_us: float, hopeless_below_us: float) -> None:
+    entry.leave("dropped", reason, time_us)
+    entry.hopeless_below_us = hopeless_below_us
+
+
+def _probe(entry: Entry, inputs: Mapping[str, torch.Tensor], best_us: float) -> None:
+    if best_us < (bound := entry.candidate.least_time_us):
+        return _drop(entry, "it cannot be fast enough", bound, bound)
+    if _REDUCED_ABOVE_US < best_us < math.inf and (small := _reduced(entry.candidate)):
+        operands = [inputs[name][: view.shape[0]] for name, (view, _) in small.problem.inputs.items()]
+        run = small.load(entry.where, temporary=True).run
+        # Twice the best's time is a margin for noise, and the second run is one for first-run costs.
+        if (time_us := rough_us(run, operands)) > 2 * best_us and (time_us := rough_us(run, operands)) > 2 * best_us:
+            return _drop(entry, "it took longer on part of the batch than the best on all of it", time_us, time_us / 2)
+    operands, run = list(inputs.values()), entry.executable.run
+    first_us, once_us = (
+        rough_us(run, operands),
+        _FIRST_PYTHON_RUN_EXTRA_US if has_python(entry.candidate) else _FIRST_RUN_EXTRA_US,
+    )
+    is_hopeless = first_us - once_us > _HOPELESS_FACTOR * best_us
+    entry.rough_us = first_us if is_hopeless else min(first_us, rough_us(run, operands))
+
+
+def _reduced(candidate: Candidate) -> Candidate | None:
+    """The same candidate on a part of the batch, if that needs no other kernel."""
+    problem = candidate.problem
+    if not (batch := problem.x.shape[0] // _REDUCTION):
+        return None
+    x, y = (View((batch, *view.shape[1:]), view.strides) for view in (problem.x, problem.y))
+    solver, small = candidate.solver, replace(candidate, problem=replace(problem, x=x, y=y))
+    if solver.declines(small.problem, small.device) or small.config not in solver.configs(small.problem, small.device):
+        return None
+    return small if set(small.sources) <= set(candidate.sources) else None

@@ -1,0 +1,103 @@
+"""The process in which `isolate=True` runs candidates. It says whose code it is in, so that a crash has a culprit."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import threading
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+import torch
+
+from ..algorithms import registry
+from ..algorithms.registry import Candidate
+from ..core.problem import Problem
+from ..core.solver import Config
+from ..records.record import Result
+from ..runtime.driver import describe_device
+from . import rank
+
+IDLE_SECONDS = 60
+"""A worker with nothing to do for this long exits, which frees its share of the GPU."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The state of torch on which speed depends."""
+
+    threads: int
+    cudnn: bool
+    benchmark: bool
+    onednn: bool
+
+    @classmethod
+    def current(cls) -> Settings:
+        cudnn = torch.backends.cudnn
+        return cls(torch.get_num_threads(), cudnn.enabled, cudnn.benchmark, torch._C._get_mkldnn_enabled())
+
+    def apply(self) -> None:
+        torch.set_num_threads(self.threads)
+        torch._C._set_cudnn_enabled(self.cudnn)
+        torch._C._set_cudnn_benchmark(self.benchmark)
+        torch._C._set_mkldnn_enabled(self.onednn)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Built-in solvers travel by name, and the others pickled in `plugins`."""
+
+    problem: Problem
+    where: torch.device
+    candidates: list[tuple[str, Config]]
+    plugins: dict[str, bytes]
+    timed: bool
+    settings: Settings
+
+
+def _work(job: Job, connection: Connection) -> list[Result]:
+    job.settings.apply()
+    device, results, candidates = describe_device(job.where), {}, {}
+    for number, (name, config) in enumerate(job.candidates):
+        try:
+            solver = pickle.loads(job.plugins[name]) if name in job.plugins else registry.get_solver(name)
+            candidate = Candidate(solver, config, job.problem, device)
+            _ = candidate.fingerprint
+            candidates[number] = candidate
+        except Exception as error:
+            results[number] = Result(name, config, "declined", reason=f"a worker could not load it: {error!r}")
+    numbers = list(candidates)
+
+    def watch(place: int | None) -> None:
+        connection.send(("running", None if place is None else numbers[place]))
+
+    if candidates:
+        measured = rank.measure(list(candidates.values()), job.where, watch=watch, timed=job.timed)
+        results |= zip(numbers, measured, strict=True)
+    return [results[number] for number in sorted(results)]
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def serve(descriptor: int) -> None:
+    threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
+    connection = Connection(descriptor)
+    try:
+        while connection.poll(IDLE_SECONDS):
+            job = connection.recv()
+            try:
+                connection.send(("done", _work(job, connection)))
+            except torch.OutOfMemoryError as error:
+                connection.send(("out of memory", str(error)))
+            except Exception as error:  # a lost CUDA context, above all, which ends this process's use
+                connection.send(("failed", f"{type(error.__cause__ or error).__name__}: {error.__cause__ or error}"))
+                break
+    except (EOFError, OSError):
+        pass
+    os._exit(0)
