@@ -87,9 +87,7 @@ def test_long_rows_and_tiles_that_no_output_touches(target, channels_last):
 def test_4_gib_of_columns_fit_16_mib(direction, device, shape):
     problem = Problem.create(shape, (64, 64, 3, 3), padding=1, direction=direction, device=device.type)
     assert 9 * 4 * problem.x.numel >= 4 << 30
-    [candidate, *_] = registry.candidates(
-        NAME, problem, device, False, Policy((), Tuning(workspace_limit=16 << 20)).fits
-    )
+    [candidate, *_] = entrants(problem, device, Policy((), Tuning(workspace_limit=16 << 20)), [NAME])[0]
     assert 4 << 20 < candidate.plan.workspace_bytes <= 16 << 20
     assert len(candidate.plan.steps) < 3 * 2 * 9 * 4 * problem.x.numel / (8 << 20)
 

@@ -20,6 +20,11 @@ DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp
 VECTOR_BYTES = 16
 
 
+def tf32_allowed() -> bool:
+    """Reflects both `allow_tf32` and `fp32_precision`; reading the former raises once the two have been mixed."""
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
 class Geometry(NamedTuple):
     """The arguments that follow the tensors in `aten::convolution`, with one entry a spatial axis."""
 
@@ -116,9 +121,9 @@ class Problem:
         dtype: torch.dtype = torch.float32,
         channels_last: bool = False,
         epilogue: Sequence[Op | str] = (),
-        tf32: bool = False,
+        tf32: bool | None = None,
     ) -> Problem:
-        """A problem on dense operands of the given shapes; by default on the GPU if there is one."""
+        """A problem on dense operands of the given shapes; by default on any GPU, with TF32 as torch's flags say."""
 
         def each(value: int | Sequence[int]) -> tuple[int, ...]:
             return (value,) * (len(input) - 2) if isinstance(value, int) else tuple(value)
@@ -127,6 +132,8 @@ class Problem:
         x, w, y = (View.dense(shape, channels_last) for shape in (input, weight, geometry.output_shape(input, weight)))
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         ops = tuple(Op(op) if isinstance(op, str) else op for op in epilogue)
+        if tf32 is None:
+            tf32 = device == "cuda" and dtype == torch.float32 and tf32_allowed()
         return cls(direction, device, dtype, x, w, y, geometry, ops, tf32=tf32)
 
     @property

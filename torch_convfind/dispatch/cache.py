@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..core.epilogue import Ops
-from ..core.problem import DIRECTIONS, VECTOR_BYTES, Direction, Geometry, Problem
+from ..core.problem import DIRECTIONS, VECTOR_BYTES, Direction, Geometry, Problem, tf32_allowed
 from ..core.solver import STOCK
 from . import choosing, reporting
-from .describe import describe, tf32_allowed
+from .describe import describe
 from .reporting import Usage
 from .scope import Scope, state
 

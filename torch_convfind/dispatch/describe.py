@@ -7,13 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from ..core.epilogue import Ops
-from ..core.problem import DTYPE_NAMES, OUTPUT_OF, VECTOR_BYTES, Direction, Geometry, Problem
+from ..core.problem import DTYPE_NAMES, OUTPUT_OF, VECTOR_BYTES, Direction, Geometry, Problem, tf32_allowed
 from ..core.view import View
-
-
-def tf32_allowed() -> bool:
-    """Reflects both `allow_tf32` and `fp32_precision`; reading the former raises once the two have been mixed."""
-    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
 
 
 def _is_channels_last_in_stock(x: torch.Tensor, w: torch.Tensor, geometry: Geometry) -> bool:

@@ -19,6 +19,7 @@ from .timing import Stopwatch
 
 _FINALISTS = 3
 _HEAT_SAMPLES, _FINAL_SAMPLES = 2, 7
+_LONG_US, _LOST_FACTOR = 2000, 1.5  # a slow finalist that is this far behind is not sampled to the end
 
 
 def _check(contest: Contest, entries: Sequence[Entry]) -> None:
@@ -66,9 +67,11 @@ def _time(contest: Contest) -> None:
             else:
                 make = stopwatch.sampler_maker(graphs)  # torch cannot reuse a memory pool whose only graph is gone
         times: dict[Entry, list[float]] = {entry: [] for entry in runners}
-        for _ in range(samples + 1):
+        for lap in range(samples + 1):
+            best_us = min((min(times[entry], default=math.inf) for entry in running(runners)), default=math.inf)
             for entry, sample in samplers.items():
-                if (time_us := contest.attempt(entry, sample)) is not None:
+                has_lost = lap > _HEAT_SAMPLES and min(times[entry], default=0) > max(_LONG_US, _LOST_FACTOR * best_us)
+                if not has_lost and (time_us := contest.attempt(entry, sample)) is not None:
                     times[entry].append(time_us)
         for entry in running(runners):
             entry.note(time_us=statistics.median(times[entry][1:]))
