@@ -111,7 +111,7 @@ class _Expansion(torch.autograd.Function):
         return (out, input) if forks else out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, joined: Tensor | None = None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None, joined: Tensor | None = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return joined, *[None] * 5
         (route, scope), needs = ctx.options, ctx.needs_input_grad
@@ -124,7 +124,8 @@ class _Expansion(torch.autograd.Function):
                 out if out is None else passes.laid_out(out, view),
             )
             results = route.backward.run(grad, out, x, w, projection, coefficients)
-            grad_w, scaled_w, grad_gamma, grad_beta, mixing, offset, g, *_ = *results, grad
+            grad_w, scaled_w, grad_gamma, grad_beta, mixing, offset = results[:6]
+            g = grad if out is None else results[6]
             grad_x = None
             if needs[0]:
                 grad_x = input_gradient(

@@ -121,7 +121,8 @@ def _prepared(x: Tensor, conv: Conv, autocast_dtype: torch.dtype | None) -> tupl
     if x.dtype is autocast_dtype and bias is None and w.dtype is torch.float32:
         w = w.to(autocast_dtype)
     elif autocast_dtype:
-        x, w, bias = (*autocast(x, w), None) if bias is None else autocast(x, w, bias)
+        x, w, *rest = autocast(x, w) if bias is None else autocast(x, w, bias)
+        bias = rest[0] if rest else None
     if named and geometry:
         x, geometry = with_named_padding(x, w, padding, geometry)
     if geometry is None:
@@ -152,8 +153,8 @@ def _plan(call: _Call) -> tuple[Route, bool]:
         if widened:
             return expansion.Expansion(_tail(call, widened), w), False
 
-    epilogue, inputs = ((), (x, w)) if bias is None or norm is None else ((BIAS,), (x, w, bias))
-    epilogue += (STATISTICS,) if norm and norm.training else ()
+    inputs = (x, w) if bias is None or norm is None else (x, w, bias)
+    epilogue = (BIAS,) * (len(inputs) == 3) + (STATISTICS,) * bool(norm and norm.training)
     passes = Passes(_tail(call, choose_forward(geometry, epilogue, inputs).problem.y), x.device)
     return ThroughPasses(geometry, epilogue, passes, extras.drop), passes.tail.pool != extras.pool
 
@@ -202,7 +203,7 @@ def _tail(call: _Call, view: View) -> Tail:
     ):
         raise Unfit("the bias does not match the weight")
 
-    given = {"residual": residual, "factors": drop, "bias": None if norm else bias}
+    given: dict[str, Any] = {"residual": residual, "factors": drop, "bias": None if norm else bias}
     if norm:
         given |= {"gamma": norm.gamma, "beta": norm.beta, "mean": norm.mean, "variance": norm.variance}
         given |= {"batches": norm.batches, "statistics": geometry if norm.training else None}

@@ -57,7 +57,7 @@ def run_modules(
     if not isinstance(input, Tensor):
         raise Unfit("the input is not a tensor")
     if norm is not None:
-        if input.dim() not in _ranks(type(norm)):
+        if input.dim() not in _ranks(norm.__class__):
             raise Unfit("the input has the wrong number of dimensions")
         norm = BatchNorm.of(norm, frozen)
     if conv is None:

@@ -76,7 +76,7 @@ class _InEpilogue(torch.autograd.Function):
         return (output, x) if forks else output
 
     @staticmethod
-    def backward(ctx: Any, grad: Any, joined: Any = None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Any, joined: Any = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return joined, None, None, None, None
         (route, view, scope), (x, w, output) = ctx.options, ctx.saved_tensors
@@ -102,7 +102,8 @@ class ThroughPasses:
     drop: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, x: Tensor, w: Any, bias: Any, norm: Any, residual: Any, forks: bool) -> tuple[Tensor, Tensor]:
-        tail, choice, inputs, factors = self.passes.tail, None, (), None
+        tail, choice, factors = self.passes.tail, None, None
+        inputs: tuple[Tensor, ...] = ()
         if self.geometry:
             inputs = (x, w) if bias is None or norm is None else (x, w, bias)
             choice = choose_forward(self.geometry, self.epilogue, inputs)
@@ -123,7 +124,7 @@ class ThroughPasses:
 _NO_NORM = (None,) * 9
 
 
-def _forward(x: Tensor, bias: Any, gamma: Any, beta: Any, residual: Any, rest: Any) -> tuple[Tensor, list[Tensor]]:
+def _forward(x: Tensor, bias: Any, gamma: Any, beta: Any, residual: Any, rest: Any) -> tuple[Any, list[Tensor]]:
     """What the pass reads, and what it writes."""
     route, choice, inputs, factors, (mean, variance, batches), _ = rest
     passes = route.passes
@@ -148,7 +149,7 @@ class _ThroughPasses(torch.autograd.Function):
         return out, x
 
     @staticmethod
-    def backward(ctx: Any, grad: Any, joined: Any = None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Any, joined: Any = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return joined, *[None] * 6
         route, scope = ctx.route, ctx.scope.resumed()

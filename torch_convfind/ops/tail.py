@@ -19,6 +19,7 @@ from ..runtime import driver
 from ..runtime.executable import Executable
 from .eligibility import is_plain_backward, lacks_passes
 
+_ABSENT: tuple[Any, ...] = (None,) * len(batchnorm.FORWARD_INPUTS)
 _GRADIENTS = ("grad_x", "g", "grad_gamma", "grad_beta")
 
 
@@ -50,7 +51,7 @@ class Passes:
 
     def forward(self, *inputs: Any) -> list[Tensor]:
         """The outputs of `batchnorm.forward`, given `FORWARD_INPUTS`, of which the last may be left out."""
-        return self._forward.run(*inputs, *[None] * (len(batchnorm.FORWARD_INPUTS) - len(inputs)))
+        return self._forward.run(*inputs, *_ABSENT[len(inputs) :])
 
     def kept(self, written: list[Tensor], residual: Tensor | None) -> list[Any]:
         """The last three of `BACKWARD_INPUTS`, given forward's outputs after the first."""
@@ -102,7 +103,8 @@ class Passes:
         with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
             # Fresh views, because one input may have been computed from another.
             inputs: list[Any] = [one if one is None else one.view_as(one) for one in (x, residual, gamma, shift)]
-            z, residual, gamma, shift = (one if one is None else one.to(tail.sum_dtype) for one in inputs)
+            z = inputs[0].to(tail.sum_dtype)
+            residual, gamma, shift = inputs[1:]
             if tail.norm and tail.training:
                 z = F.batch_norm(z, None, None, training=True, eps=tail.norm.eps)
             elif tail.norm:

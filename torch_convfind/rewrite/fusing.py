@@ -85,7 +85,7 @@ def _run(forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict[
     return forward(block, *args, **kwargs)
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> Any:
     """Equal for arguments that trace alike."""
     kind = type(value)
     if kind is tuple or kind is list:

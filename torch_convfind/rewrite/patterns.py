@@ -54,7 +54,8 @@ class Site:
 
     @functools.cached_property
     def extras(self) -> Extras:
-        drop = self.drop and (lambda ones, node=self.drop: node.target(ones, *node.args[1:]))
+        node = self.drop
+        drop = None if node is None else lambda ones: node.target(ones, *node.args[1:])
         return Extras(drop, self.pool, self.forks, self.feeds_convolutions)
 
     @functools.cached_property

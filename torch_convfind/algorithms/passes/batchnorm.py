@@ -27,7 +27,7 @@ BACKWARD_INPUTS = ("grad", "x", "factors", "coefficients", "kept", "places")
 def statistics(tail: Tail, device: Device, source: str = "x") -> Plan:
     """Writes the mean and biased variance of each channel of `source` to `statistics`."""
     walk = Walk.over(tail.view, tail, device, REDUCING)
-    params = {"x": Address(source), "partial": Address("partial_sums"), "walk": walk.params}
+    params: dict[str, Value] = {"x": Address(source), "partial": Address("partial_sums"), "walk": walk.params}
     first = walk.step("batchnorm", "Statistics", tail, params, {}, _sum_bytes(tail, walk))
     stride = Int64(math.prod(tail.view.shape[2:]) if walk.planar else 1)
     return _with_totals(
