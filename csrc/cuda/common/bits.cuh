@@ -8,4 +8,10 @@ namespace convfind {
 template <int Bytes>
 using Bits = select<Bytes == 16, uint4, select<Bytes == 8, uint2, select<Bytes == 4, u32, u16>>>;
 
+// `Count` elements that move together.
+template <class T, int Count>
+struct alignas(sizeof(T) * Count) Packet {
+  T values[Count];
+};
+
 }  // namespace convfind

@@ -13,28 +13,39 @@ from ..passes.transpose import transpose
 from .form import Form
 
 
+def _without_skipped_pixels(problem: Problem) -> Problem:
+    """A strided 1x1 filter reads only some of `x`, so if `x` must be copied, only those pixels need be."""
+    g, x = problem.geometry, problem.x
+    if problem.direction == "bwd_data" or x.is_channels_last or max(problem.w.shape[2:]) > 1 or any(g.padding):
+        return problem
+    strides = (stride * step for stride, step in zip(x.strides[2:], g.stride, strict=True))
+    read = View((*x.shape[:2], *problem.y.shape[2:]), (*x.strides[:2], *strides))
+    return replace(problem, x=read, geometry=g._replace(stride=(1,) * problem.rank))
+
+
 def forms(problem: Problem, device: Device) -> Iterator[Form]:
     yield Form(problem)
-    operands = problem.inputs | problem.outputs
+    if device.type != "cuda":
+        return
+    original, problem = problem, _without_skipped_pixels(problem)
     moved = {
-        name: (view, View.dense(view.shape, channels_last=True))
-        for name, (view, _) in operands.items()
+        name: view
+        for name, (view, _) in (problem.inputs | problem.outputs).items()
         if name in ("x", "w", "y", "residual")
         and not (view.is_channels_last and (problem.aligned or name == problem.output))
     }
-    if device.type != "cuda" or not moved:
-        return
 
     def wrap(plan: Plan) -> Plan:
         plan = plan.renamed({name: f"{name}_channels_last" for name in moved})
-        for name, (view, dense) in moved.items():
+        for name, view in moved.items():
             copy = f"{name}_channels_last"
             plan += Plan((), {copy: view.numel * problem.dtype.itemsize})
             if name == problem.output:
-                plan += transpose(problem.dtype, copy, dense, name, view)
+                plan += transpose(problem.dtype, name, view, copy, to_dense=False)
             else:
-                plan = transpose(problem.dtype, name, view, copy, dense) + plan
+                plan = transpose(problem.dtype, name, view, copy, to_dense=True, aligned=problem.aligned) + plan
         return plan
 
     x, w, y = (View.dense(view.shape, channels_last=True) for view in problem.views.values())
-    yield Form(replace(problem, x=x, w=w, y=y, aligned=True), wrap)
+    if moved or problem != original:
+        yield Form(replace(problem, x=x, w=w, y=y, aligned=True), wrap)

@@ -1,39 +1,62 @@
-"""A plan that copies a tensor from one layout to another on the GPU."""
+"""A plan that copies a tensor into or out of dense channels-last memory on the GPU."""
 
 from __future__ import annotations
+
+import itertools
+import math
 
 import torch
 
 from ...core.plan import Address, Constants, Int64, Kernel, Launch, Params, Plan, ceil_div
-from ...core.problem import DTYPE_NAMES
+from ...core.problem import VECTOR_BYTES
 from ...core.view import View
 
-_TILE = 64
+_THREADS, _TILE_ELEMENTS = 256, 4096
 
 
-def _channels_inner(view: View) -> bool:
-    return view.shape[1] > 1 and view.strides[1] == 1
+def _flattened(view: View) -> View | None:
+    """The view with its spatial axes as one, if they step evenly."""
+    axes = [(size, stride) for size, stride in zip(view.shape[2:], view.strides[2:], strict=True) if size > 1]
+    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(axes)):
+        return None
+    return View((*view.shape[:2], math.prod(view.shape[2:])), (*view.strides[:2], axes[-1][1] if axes else 1))
 
 
-def transpose(dtype: torch.dtype, source: str, source_view: View, target: str, target_view: View) -> Plan:
-    _, channels, depth, height, width = source_view.with_rank(3).shape
-    pixels = source_view.numel // channels
+def transpose(
+    dtype: torch.dtype, strided: str, view: View, dense: str, *, to_dense: bool, aligned: bool = True
+) -> Plan:
+    """Copies between the buffer `strided`, laid out as `view` and 16-byte `aligned` or not, and the buffer `dense`."""
+    flat = _flattened(view)
+    view = (flat or view).with_rank(3)
+    (_, channels, depth, height, width), strides = view.shape, view.significant_strides
+    pixels, widest = view.numel // channels, VECTOR_BYTES // dtype.itemsize
+
+    def vector_along(axis: int) -> int:
+        others = (*strides[:axis], *strides[axis + 1 :])
+        return math.gcd(widest, view.shape[axis], *others) if aligned and strides[axis] == 1 else 1
+
     constants: Constants = {
-        "T": dtype,
-        "FROM_CHANNELS_INNER": _channels_inner(source_view),
-        "TO_CHANNELS_INNER": _channels_inner(target_view),
+        "ELEMENT_BYTES": dtype.itemsize,
+        "TO_CHANNELS_LAST": to_dense,
+        "FLAT": flat is not None,
+        "WIDE_INDICES": max(view.span, view.numel) >= 1 << 31,
     }
+    if strides[1] == 1:
+        constants["CHANNEL_VECTOR"] = vector = vector_along(1)
+        name, template, grid, shared = "copy_pixels", "CopyPixels", ceil_div(view.numel // vector, _THREADS), 0
+    else:
+        tile_channels = min(64, 1 << (channels - 1).bit_length())
+        tile_pixels = _TILE_ELEMENTS // tile_channels
+        constants |= {"CHANNEL_VECTOR": math.gcd(widest, channels), "PIXEL_VECTOR": vector_along(4)}
+        constants |= {"TILE_CHANNELS": tile_channels, "TILE_PIXELS": tile_pixels}
+        name, template, shared = "transpose", "Transpose", _TILE_ELEMENTS * dtype.itemsize
+        grid = ceil_div(pixels, tile_pixels) * ceil_div(channels, tile_channels)
+    sizes = {"pixels": pixels, "channels": channels, "depth": depth, "height": height, "width": width}
     params: Params = {
-        "from": Address(source),
-        "to": Address(target),
-        "from_strides": tuple(map(Int64, source_view.with_rank(3).strides)),
-        "to_strides": tuple(map(Int64, target_view.with_rank(3).strides)),
-        "pixels": Int64(pixels),
-        "channels": channels,
-        "depth": depth,
-        "height": height,
-        "width": width,
+        "strided": Address(strided),
+        "channels_last": Address(dense),
+        **{f"{axis}_stride": Int64(stride) for axis, stride in zip("ncdhw", strides, strict=True)},
+        **{name: Int64(size) for name, size in sizes.items()},
     }
-    kernel = Kernel(f"transpose_{DTYPE_NAMES[dtype]}", "passes/transpose.cuh", "Transpose", constants, 256)
-    grid = ceil_div(pixels, _TILE) * ceil_div(channels, _TILE)
-    return Plan((Launch(kernel, (grid,), params, _TILE * (16 + (_TILE + 2) * dtype.itemsize)),))
+    kernel = Kernel(f"{name}_{8 * dtype.itemsize}bit", "passes/transpose.cuh", template, constants, _THREADS)
+    return Plan((Launch(kernel, (grid,), params, shared, dependent=True),))
