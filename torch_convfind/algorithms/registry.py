@@ -24,6 +24,7 @@ from .cuda.depthwise_planes import DepthwisePlanes
 from .cuda.depthwise_rows import DepthwiseRows
 from .cuda.depthwise_toeplitz import DepthwiseToeplitz
 from .cuda.halo_sm90 import HaloSm90
+from .cuda.igemm_planar import IgemmPlanar
 from .cuda.igemm_sm80 import IgemmSm80
 from .cuda.igemm_sm90 import IgemmSm90
 from .cuda.thin import Grouped, Thin
@@ -35,6 +36,7 @@ from .winograd import Winograd
 TUNED: tuple[Solver, ...] = (
     Thin(),
     Grouped(),
+    IgemmPlanar(),
     HaloSm90(),
     IgemmSm90(),
     IgemmSm80(),

@@ -110,6 +110,20 @@ DEVICE void mma(float (&d)[4], u32 a0, u32 a1, u32 b0) {
 #undef MMA
 }
 
+// m16n8k8 on TF32, whose registers are laid out as m16n8k16's. It drops the low bits that `round_to_tf32` rounds off.
+template <>
+DEVICE void mma<float>(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+DEVICE u32 round_to_tf32(u32 bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
 // Named barriers, for `threads` threads of the block. Barrier 0 is that of __syncthreads.
 
 DEVICE void sync_threads(int barrier, int threads) {

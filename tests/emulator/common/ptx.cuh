@@ -51,14 +51,24 @@ inline u32 transpose_matrix(u32 m) {
   return u16(all[8 * t + g / 2][0] >> g % 2 * 16) | all[8 * t + 4 + g / 2][0] >> g % 2 * 16 << 16;
 }
 
+inline u32 round_to_tf32(u32 bits) { return std::isfinite(__uint_as_float(bits)) ? (bits + 0x1000) & ~0x1fffu : bits; }
+
+template <class T>
+float2 operand_pair(u32 word) {
+  if constexpr (is_same<T, float>)
+    return {__uint_as_float(word & ~0x1fffu), 0};
+  else
+    return unpack<T>(word);
+}
+
 template <class T>
 __attribute__((noinline)) void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   const auto& all = emulator::exchange({a0, a1, a2, a3, b0, b1});
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; ++i)
     for (int k = 0; k < 8; ++k) {
-      const float2 a = unpack<T>(all[4 * g + k % 4][i / 2 + k / 4 * 2]),
-                   b = unpack<T>(all[4 * (2 * t + i % 2) + k % 4][4 + k / 4]);
+      const float2 a = operand_pair<T>(all[4 * g + k % 4][i / 2 + k / 4 * 2]),
+                   b = operand_pair<T>(all[4 * (2 * t + i % 2) + k % 4][4 + k / 4]);
       d[i] += a.x * b.x + a.y * b.y;
     }
 }
