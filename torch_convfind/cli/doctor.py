@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import platform
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
 import torch
 
 from ..algorithms import registry
-from ..core.device import Device
+from ..core.device import H100, Device
 from ..core.policy import Policy
 from ..core.problem import Problem
 from ..dispatch.reporting import table
@@ -36,20 +38,23 @@ def add_commands(commands: Any) -> None:
     add_command(commands, "doctor", _doctor, "show versions, the GPU, the cache, and why a solver is unavailable")
 
 
+def _answers(name: str, device: Device) -> Iterator[str | None]:
+    """For each of some ordinary layers, why the solver does not take it, or None if it does."""
+    for (x, w, groups), half, epilogue in itertools.product(_LAYERS, (True, False), ((), ("bias", "relu"))):
+        dtype = torch.bfloat16 if half else torch.float32
+        problem = Problem.create(
+            x, w, padding=1, groups=groups, device=device.type, dtype=dtype, channels_last=half, epilogue=epilogue
+        )
+        declined = entrants(problem, device, Policy(), [name])[1]
+        yield declined[0].reason if declined else None
+
+
 def _why_unavailable(name: str, devices: list[Device]) -> str | None:
-    """None if the solver takes any of some ordinary layers on any device; else its reason on the last device."""
-    reasons = []
-    for device in devices:
-        for dtype in (torch.float32, torch.bfloat16):
-            for x, w, groups in reversed(_LAYERS):
-                for epilogue in (("bias", "relu"), ()):
-                    options = {"device": device.type, "dtype": dtype, "channels_last": dtype != torch.float32}
-                    problem = Problem.create(x, w, padding=1, groups=groups, epilogue=epilogue, **options)  # type: ignore[arg-type]
-                    candidates, declined = entrants(problem, device, Policy(), [name])
-                    if candidates:
-                        return None
-                    reasons += [result.reason for result in declined]
-    return reasons[-1]
+    """None if the solver takes any layer on any device. Else its reason on the last, for a layer that suits it."""
+    if any(None in _answers(name, device) for device in devices):
+        return None
+    pairs = list(zip(_answers(name, devices[-1]), _answers(name, H100), strict=True))
+    return next((here for here, on_h100 in pairs if on_h100 is None), pairs[0][0])
 
 
 def _installed(*names: str) -> str | None:

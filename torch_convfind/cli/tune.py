@@ -9,7 +9,7 @@ import torch
 
 from ..core.problem import Problem
 from ..core.solver import STOCK
-from ..dispatch import choosing, searching
+from ..dispatch import foresight, searching
 from ..dispatch.ranking import device_for, find
 from ..dispatch.reporting import table
 from ..dispatch.scope import state
@@ -78,9 +78,9 @@ def _tune(arguments: Arguments) -> Outcome:
     results = []
     with finding(arguments):
         for index, problem in enumerate(problems):
-            for later in problems[index + _PROBLEMS_AHEAD if index else 1 : index + _PROBLEMS_AHEAD + 1]:
-                if later.device == "cuda":
-                    choosing.compile_ahead([later], describe_device(device_for(later)), state.scope.policy)
+            if problem.device == "cuda":
+                coming = [later for later in problems[index + 1 : index + _PROBLEMS_AHEAD] if later.device == "cuda"]
+                foresight.compile_ahead(coming, describe_device(device_for(problem)), state.scope.policy)
             results.append(_tuned(problem))
     columns = ("solver", "time_us", "stock_time_us")
     lines = [

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..core.epilogue import Ops
-from ..core.problem import DIRECTIONS, VECTOR_BYTES, Direction, Geometry, Problem, tf32_allowed
+from ..core.policy import Policy
+from ..core.problem import VECTOR_BYTES, Direction, Geometry, Problem, tf32_allowed
 from ..core.solver import STOCK
-from . import choosing, reporting
+from ..runtime.driver import describe_device
+from . import choosing, foresight, reporting
 from .describe import describe
 from .reporting import Usage
 from .scope import Scope, state
@@ -88,7 +90,11 @@ def _miss(problem: Problem, inputs: Sequence[torch.Tensor], scope: Scope, key: o
     where, session = inputs[0].device, scope.session
     with state.lock:
         usage = reporting.usage_of(problem)
-        decision = choosing.decide(problem, where, scope, usage.calls + 1, _coming(problem, inputs))
+        search = choosing.will_search(session, usage.calls + 1)
+        if not choosing.is_deterministic():
+            policy = scope.policy if search else Policy(scope.policy.selections)
+            foresight.look_ahead(problem, inputs, describe_device(where), policy)
+        decision = choosing.decide(problem, where, scope, search)
         if session and usage.calls + 1 < session.min_calls:
             choice: Choice = _Waiting(decision, where, usage, session.min_calls, lambda: scope.choices.pop(key, None))
         else:
@@ -98,11 +104,3 @@ def _miss(problem: Problem, inputs: Sequence[torch.Tensor], scope: Scope, key: o
             scope.choices.clear()
         scope.choices[key] = choice
     return choice
-
-
-def _coming(problem: Problem, inputs: Sequence[torch.Tensor]) -> list[Direction]:
-    """The directions that a backward pass will probably ask for."""
-    if problem.direction != "fwd" or torch.is_inference_mode_enabled():
-        return []
-    trains = problem.has("statistics")
-    return [direction for direction, t in zip(DIRECTIONS[1:], inputs, strict=False) if trains or t.requires_grad]

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,7 +13,7 @@ from ..algorithms.registry import Candidate
 from ..core.bounded import BoundedDict
 from ..core.device import Device
 from ..core.policy import Policy
-from ..core.problem import Direction, Problem
+from ..core.problem import Problem
 from ..core.solver import STOCK, NoSolverError
 from ..records import nearest, store
 from ..records.record import Record
@@ -85,8 +82,9 @@ def proposals(problem: Problem, device: Device, policy: Policy) -> Iterator[_Pro
     if any(r.solver == STOCK and r.status == "rejected" for record in records for r in record.results):
         return
     for record in nearest.neighbours(family):
+        by_far = record.faster_than_stock(nearest.SUBSTITUTE_MARGIN)
         for result in record.faster_than_stock(nearest.GUESS_MARGIN):
-            if candidate := offered(result.solver, result.config, problem, device, policy):
+            if candidate := offered(result.solver, result.config, problem, device, policy, or_similar=result in by_far):
                 yield _Proposal(candidate, Verdict(result.solver, candidate.config, "guessed"), False)
 
 
@@ -159,41 +157,23 @@ def settle(problem: Problem, where: torch.device, policy: Policy, session: Sessi
     return _from_records(problem, where, policy, session) or _untimed(problem, where, policy, session)
 
 
-def compile_ahead(problems: Iterable[Problem], device: Device, policy: Policy) -> None:
-    """Starts compiling what a miss on these problems would: every entrant inside `tuning()`, else one proposal."""
-    for problem in problems:
-        candidates = entrants(problem, device, policy)[0] if policy.tuning else []
-        if not policy.tuning or (store.load(problem, device) and not policy.tuning.force):
-            proposal = next(proposals(problem, device, policy), None)
-            candidates = [proposal.candidate] if proposal else []
-        compiler.compile_ahead((text for candidate in candidates for text in candidate.sources), device.arch)
-
-
-def _gradient_problems(problem: Problem, directions: Iterable[Direction]) -> Iterator[Problem]:
-    for direction in directions:
-        with contextlib.suppress(ValueError):  # a strided operand's gradient has another layout
-            yield replace(problem, direction=direction, epilogue=())
-
-
 @functools.cache
 def _warn_if_unavailable(device: Device) -> None:
     if device.type == "cuda" and (reason := compiler.unavailable(device)):
         files.warn_once("no kernels", f"stock PyTorch will do the work, because {reason}")
 
 
-def decide(
-    problem: Problem, where: torch.device, scope: Scope, calls: float = math.inf, coming: Iterable[Direction] = ()
-) -> Decision:
-    """`calls` counts how often the problem has been met, and `coming` are the directions that backward will want."""
-    device, session = describe_device(where), scope.session
-    _warn_if_unavailable(device)
+def will_search(session: Session | None, calls: int) -> bool:
+    """Whether a problem that has been met this often is due for Find."""
+    return session is not None and calls >= session.min_calls and searching.seconds_left(session) > 0
+
+
+def decide(problem: Problem, where: torch.device, scope: Scope, search: bool) -> Decision:
+    session = scope.session
+    _warn_if_unavailable(describe_device(where))
     if is_deterministic():
         return Decision(*_untimed(problem, where, scope.policy, session))
-    searches = session is not None and calls >= session.min_calls and searching.seconds_left(session) > 0
-    if where.type == "cuda":
-        policy = scope.policy if searches else replace(scope.policy, tuning=None)
-        compile_ahead(_gradient_problems(problem, coming), device, policy)
     interim = session is not None
-    if session and searches and not is_capturing(where):
+    if session and search and not is_capturing(where):
         interim = not searching.search_or_postpone(problem, where, scope.policy, session)
     return Decision(*settle(problem, where, scope.policy, session), interim)

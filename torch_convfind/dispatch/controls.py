@@ -11,10 +11,9 @@ from ..core.policy import Selection, Tuning
 from ..core.problem import DIRECTIONS
 from ..core.solver import Solver
 from ..records import exchange
-from ..runtime import compiler
 from ..runtime.executable import debugging
 from ..search import isolation
-from . import searching
+from . import foresight, searching
 from .scope import Session, state
 
 _SolverT = TypeVar("_SolverT", bound=Solver | type[Solver])
@@ -80,7 +79,7 @@ class tuning:
             try:
                 searching.retry_postponed(session)
             finally:
-                compiler.stop_compiling_ahead()
+                foresight.stop()
                 if session.isolate:
                     isolation.stop_worker()
                 if session.bar is not None:

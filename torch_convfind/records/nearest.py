@@ -10,6 +10,8 @@ from .store import Family
 
 GUESS_MARGIN = 1.15
 """A winner is borrowed only if it was this many times as fast as stock."""
+SUBSTITUTE_MARGIN = 1.5
+"""If it was this many, and its solver lacks that config at the new size, the most similar one stands in."""
 _MOST_PIXEL_RATIO = 4
 _MOST_NEIGHBOURS = 16
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..dispatch import foresight
 from ..nn import Conv2d, ConvBiasAct2d
 from ..ops import functional
 from ..ops.modules import padded
@@ -45,6 +46,7 @@ def patch(model: Model) -> Model:
         else:
             divert(type(module), "forward", INTERCEPTED, _intercepted_forward)
             vars(module)[INTERCEPTED] = True
+    foresight.expect(module for module in model.modules() if isinstance(module, CONVOLUTIONS))
     return model
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
+import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from .source import digest, kernel_folder
 
 _OPTIONS = ("-std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 _CHECKSUM_BYTES = 32
+_MOST_THREADS = 16
 
 
 class CompileError(RuntimeError):
@@ -91,28 +94,47 @@ def cubin(source: str, arch: int) -> bytes:
     return binary
 
 
+def _give_way(niceness: int) -> None:
+    with contextlib.suppress(OSError):  # on Linux a priority belongs to one thread
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), os.nice(0) + niceness)
+
+
 class _Queue:
-    """Compiles on threads: NVRTC releases the GIL. What is wanted later has its own, so that it delays nothing."""
+    """Compiles on threads, since NVRTC releases the GIL. What is wanted later runs at a lower priority."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        cores = len(os.sched_getaffinity(0))
-        self.now = ThreadPoolExecutor(cores, "convfind-compile")
-        self.later = ThreadPoolExecutor(max(1, cores * 3 // 4), "convfind-compile-ahead")
-        self.ahead: BoundedDict[tuple[str, int], Future[bytes]] = BoundedDict(1024)
+        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        self.now, self.soon, self.later = (
+            ThreadPoolExecutor(threads, "convfind-compile", _give_way, (niceness,)) for niceness in (0, 3, 12)
+        )
+        self.ahead: BoundedDict[tuple[str, int], Future[None]] = BoundedDict(1024)
 
 
 _queue = _Queue()
 os.register_at_fork(after_in_child=_queue.reset)
 
 
-def compile_ahead(sources: Iterable[str], arch: int) -> None:
+def _submit(pool: ThreadPoolExecutor, source: str, arch: int) -> Future[None]:
+    try:
+        return pool.submit(_warm, source, arch)
+    except RuntimeError:  # the main thread has ended; whoever loads the kernel compiles it
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+
+def _warm(source: str, arch: int) -> None:
+    cubin(source, arch)
+
+
+def compile_ahead(sources: Iterable[str], arch: int, soon: bool) -> None:
     """Starts on kernels that will probably be wanted, and returns at once."""
     for source in sources:
         if (source, arch) not in _queue.ahead:
-            _queue.ahead[source, arch] = _queue.later.submit(cubin, source, arch)
+            _queue.ahead[source, arch] = _submit(_queue.soon if soon else _queue.later, source, arch)
 
 
 def stop_compiling_ahead() -> None:
@@ -125,7 +147,7 @@ def compile_all(sources: Iterable[str], arch: int, timeout: float | None = None)
     futures = []
     for source in dict.fromkeys(sources):
         begun = _queue.ahead.get((source, arch))
-        futures.append(begun if begun and not begun.cancel() else _queue.now.submit(cubin, source, arch))
+        futures.append(begun if begun and not begun.cancel() else _submit(_queue.now, source, arch))
     try:
         wait(futures, timeout)
     finally:

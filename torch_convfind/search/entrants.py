@@ -46,18 +46,27 @@ def _fault(candidate: Candidate, policy: Policy) -> str | None:
 
 
 def offered(
-    solver: str, config: Config, problem: Problem, device: Device, policy: Policy | None = None
+    solver: str,
+    config: Config,
+    problem: Problem,
+    device: Device,
+    policy: Policy | None = None,
+    or_similar: bool = False,
 ) -> Candidate | None:
     """The candidate that a stored result names, if its solver offers that config and the policy admits it.
 
     The config is the solver's own and not the record's, so nothing that was stored reaches a kernel's source.
     """
-    policy = policy or Policy()
+    policy, others = policy or Policy(), []
     if solver in registry.solvers() and policy.allows(solver, problem.direction):
         with contextlib.suppress(Exception):
             for candidate in itertools.islice(registry.candidates(solver, problem, device), _MOST_CONFIGS):
                 if candidate.config == config:
                     return None if _fault(candidate, policy) else candidate
+                others.append(candidate)
+            if or_similar and others:
+                closest = max(others, key=lambda other: len(other.config.items() & config.items()))
+                return None if _fault(closest, policy) else closest
     return None
 
 
