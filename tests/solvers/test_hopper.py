@@ -92,6 +92,16 @@ def test_epilogue_over_many_tiles(solver, config, epilogue):
     verify(solver, half_problem((BATCH // 2, 16, 11, 10), (72, 16, 1, 2), epilogue=epilogue), config)
 
 
+@pytest.mark.parametrize(("direction", "epilogue"), [("fwd", EPILOGUES[2]), ("bwd_data", ())])
+def test_a_small_batch_splits_its_sum(direction, epilogue):
+    c, k = (136, 56) if direction == "fwd" else (56, 136)
+    verify(
+        "igemm_sm90",
+        half_problem((1, c, 7, 7), (k, c, 3, 3), padding=1, direction=direction, epilogue=epilogue),
+        {"split": 1},
+    )
+
+
 @EACH_DIRECTION
 def test_transposed_1d_and_nchw_arrive_through_adapters(direction):
     options = {"transposed": True, "stride": 2, "output_padding": 1, "channels_last": False, "direction": direction}

@@ -7,6 +7,7 @@
 // Strided backward-data computes each phase of a tile in turn, so that blocks are evenly loaded and dy is read from
 // memory once. Phases without taps are zeroed meanwhile by the producer's idle warps.
 // With RESIDENT_STEPS, a block keeps to one run of output channels and loads its filters only once.
+// With SPLIT, for problems too small to fill the chip, blockIdx.y cuts the sum up and passes/reduce.cuh finishes it.
 #pragma once
 
 #include "conv/igemm_sm90_output.cuh"
@@ -21,6 +22,7 @@ struct IgemmSm90 {
                         FORWARD = Config::DIRECTION == FWD;
   static constexpr int CONSUMERS = Config::CONSUMERS, SHARERS = PINGPONG ? 1 : CONSUMERS;
   static constexpr int ROW_BLOCKS = Config::ROW_BLOCKS, TILE_M = 64 * ROW_BLOCKS * SHARERS, TILE_N = Config::TILE_N;
+  static_assert(!(Config::SPLIT && (RESIDENT || Config::SCATTER)), "a split sum is one phase, loaded as it goes");
   static_assert(!PINGPONG || CONSUMERS == 2, "ping-pong takes two consumers");
   // ptxas fits each instruction within the registers that a thread starts with, and four warpgroups start with 128.
   static constexpr int MMA_N = CONSUMERS == 3 && TILE_N == 256 ? 128 : TILE_N;
@@ -77,33 +79,43 @@ struct IgemmSm90 {
     }
   }
 
+  // Which of a tile's steps this block takes.
+  struct Share {
+    int first, count;
+    DEVICE explicit Share(int steps) : first(0), count(steps) {
+      if constexpr (Config::SPLIT)
+        first = blockIdx.y * steps / gridDim.y, count = (blockIdx.y + 1) * steps / gridDim.y - first;
+    }
+  };
+
   static DEVICE void produce(const Params& p, u32 shared, Stages ring) {
     const auto& grid = p.output.grid;
+    const Phase last = p.phases[p.phase_count - 1];
+    const Share own((last.first_tap + last.taps) * p.chunks);
     for (u32 tile = blockIdx.x; tile < grid.tiles; tile += gridDim.x) {
       const u32 pixel = tile / grid.column_tiles * TILE_M, column = tile % grid.column_tiles * TILE_N;
       const u32 line = pixel / grid.width;
       const int w = p.lower_w + pixel % grid.width * p.step_w, h = p.lower_h + line % grid.height * p.step_h,
                 n = line / grid.height;
       const bool with_filter = !RESIDENT || tile == blockIdx.x;
-      const int taps = p.phases[p.phase_count - 1].first_tap + p.phases[p.phase_count - 1].taps;
       u32 resident = shared + RESIDENT_AT;
-      for (int t = 0; t < taps; ++t)
-        for (int c = 0; c < 64 * p.chunks; c += 64, resident += FILTER_BYTES, ring.advance()) {
-          const Tap tap = p.taps[t];
-          const u32 full = ring.fill(SOURCE_BYTES + (with_filter ? FILTER_BYTES : 0));
-          const u32 source = shared + ring.stage * STAGE_BYTES, filter = RESIDENT ? resident : source + SOURCE_BYTES;
-          if constexpr (Config::POINTWISE)
-            load_box(source, p.source, full, c, pixel);
-          else
-            load_im2col(source, p.source, full, c, w, h, n, tap.dw, tap.dh);
-          if (!with_filter) continue;
-          if constexpr (FORWARD) {
-            load_box(filter, p.filter, full, c, tap.index, column);
-          } else {
-            UNROLLED (int i = 0; i < TILE_N / 64; ++i)
-              load_box(filter + i * BOX_BYTES, p.filter, full, column + 64 * i, tap.index, c);
-          }
+      int t = own.first / p.chunks, c = own.first % p.chunks * 64;
+      for (int step = 0; step < own.count; ++step, resident += FILTER_BYTES, ring.advance()) {
+        const Tap tap = p.taps[t];
+        const u32 full = ring.fill(SOURCE_BYTES + (with_filter ? FILTER_BYTES : 0));
+        const u32 source = shared + ring.stage * STAGE_BYTES, filter = RESIDENT ? resident : source + SOURCE_BYTES;
+        if constexpr (Config::POINTWISE)
+          load_box(source, p.source, full, c, pixel);
+        else
+          load_im2col(source, p.source, full, c, w, h, n, tap.dw, tap.dh);
+        if (with_filter && FORWARD) {
+          load_box(filter, p.filter, full, c, tap.index, column);
+        } else if (with_filter) {
+          UNROLLED (int i = 0; i < TILE_N / 64; ++i)
+            load_box(filter + i * BOX_BYTES, p.filter, full, column + 64 * i, tap.index, c);
         }
+        if ((c += 64) == 64 * p.chunks) c = 0, ++t;
+      }
     }
     release_next_kernel();
   }
@@ -122,7 +134,7 @@ struct IgemmSm90 {
     for (u32 tile = blockIdx.x; tile < grid.tiles; tile += gridDim.x)
       for (int index = 0; index < (Config::SCATTER ? p.phase_count : 1); ++index) {
         const Phase phase = p.phases[index];
-        const int steps = phase.taps * p.chunks, first_step = phase.first_tap * p.chunks;
+        const int steps = Share(phase.taps * p.chunks).count, first_step = phase.first_tap * p.chunks;
         if (PINGPONG && turn++ % 2 != consumer) {
           ring.skip(steps);
           continue;
@@ -150,7 +162,10 @@ struct IgemmSm90 {
           ring.drain(steps, multiply, pass_turn);
         }
         UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) pin_registers(sums[m]);
-        output.store_tile(sums, Config::EMPTY_PHASES && steps == 0);
+        if constexpr (Config::SPLIT)
+          output.store_partial(sums);
+        else
+          output.store_tile(sums, Config::EMPTY_PHASES && steps == 0);
       }
     output.finish();
   }

@@ -32,6 +32,7 @@ class IgemmOutput {
   struct Params {
     TensorMap map;
     T* values;
+    float* partials;   // [blockIdx.y][pixel][channel]
     u64 empty_phases;  // a bit for each phase h * stride_w + w
     Grid grid;
     u32 channels, pixels, height, width, stride_h, stride_w;
@@ -97,6 +98,15 @@ class IgemmOutput {
         }
         if constexpr (Fused::HAS_STATISTICS)
           add_to_moments(piece, own_moments(n), int(p_.grid.pixels) - int(pixel_ + 64 * m));
+      }
+  }
+
+  DEVICE void store_partial(const float (&sums)[ROW_BLOCKS][TILE_N / 2]) const {
+    UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
+      UNROLLED (int i = 0; i < TILE_N / 2; i += 2) {
+        const u32 pixel = pixel_ + 64 * m + i / 2 % 2 * 8 + lane() / 4, channel = column_ + i / 4 * 8 + lane() % 4 * 2;
+        float* to = p_.partials + (blockIdx.y * p_.pixels + pixel) * p_.channels + channel;
+        if (pixel < p_.pixels && channel < p_.channels) *reinterpret_cast<float2*>(to) = {sums[m][i], sums[m][i + 1]};
       }
   }
 

@@ -1,6 +1,7 @@
 // Adds up the partial results of a split reduction, always in the same order.
 #pragma once
 
+#include "common/epilogue.cuh"
 #include "common/ptx.cuh"
 
 namespace convfind {
@@ -54,6 +55,37 @@ struct SumPartials {
     const A total = sum_over_parts<LANES, Config::SLICES, A>(
         real ? p.parts : 0, [&](int part) { return p.partials[part * p.count + element]; });
     if (real && threadIdx.x < LANES) p.out[place] = narrow<T>(total);
+  }
+};
+
+// partials[part][pixel][channel] through the epilogue to a 16-bit channels-last image, two channels a thread.
+template <class Config>
+struct FinishImage {
+  using T = typename Config::T;
+  using Fused = Epilogue<Config>;
+
+  struct Params {
+    const float2* partials;
+    u32* out;
+    u32 pairs, channels, parts;
+    EpilogueParams epilogue;
+  };
+
+  static DEVICE void run(const Params& p) {
+    const u32 pair = blockIdx.x * blockDim.x + threadIdx.x, channel = 2 * pair % p.channels;
+    release_next_kernel();
+    await_previous_kernel();
+    if (pair >= p.pairs) return;
+    const auto low = Fused::channel(p.epilogue, channel), high = Fused::channel(p.epilogue, channel + 1);
+    const float2 residual = unpack<T>(Fused::HAS_RESIDUAL ? static_cast<const u32*>(p.epilogue.residual)[pair] : 0);
+    float2 total = {};
+#pragma unroll 8
+    for (u32 part = 0; part < p.parts; ++part) {
+      const float2 one = p.partials[part * p.pairs + pair];
+      total = {total.x + one.x, total.y + one.y};
+    }
+    p.out[pair] = pack<T>(Fused::apply(p.epilogue, total.x, low, residual.x),
+                          Fused::apply(p.epilogue, total.y, high, residual.y));
   }
 };
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...core.device import Device
 from ...core.plan import Address, Int64, Kernel, Launch, Params, Plan, ceil_div
@@ -17,6 +17,7 @@ from . import hopper, igemm_sm90_weights
 from .hopper import ROW_BYTES
 
 _MOST_PHASES, _MOST_TAPS, _MOST_STRIDE = 64, 128, 8
+_MOST_SHARES = 16
 _PIECE_BYTES = 16 * ROW_BYTES
 # tile_m, tile_n, consumers, pingpong
 _TILES = (
@@ -37,6 +38,7 @@ class _Tiling:
     consumers: int
     pingpong: int
     resident: int
+    split: int
 
     @functools.cached_property
     def walk(self) -> hopper.Walk:
@@ -65,6 +67,11 @@ class _Tiling:
     @property
     def steps(self) -> int:
         return self.chunks * sum(len(phase.taps) for phase in self.walk.phases)
+
+    @property
+    def shares(self) -> int:
+        """How many blocks share each tile's sum."""
+        return min(_MOST_SHARES, self.steps // 2, self.device.processors // self.tiles) if self.split else 1
 
     @property
     def has_affine(self) -> bool:
@@ -107,15 +114,18 @@ class _Tiling:
     @property
     def is_worthwhile(self) -> bool:
         channels = self.problem.output_view.shape[1]
+        if self.split and (self.shares < 2 or len(self.walk.phases) > 1 or self.problem.has("statistics")):
+            return False
         return self.stages >= 3 and self.tile_n < channels + 64
 
     @property
     def estimate_us(self) -> float:
-        multiply = self.steps * hopper.step_us(self.tile_m, self.tile_n, self.stage_bytes)
+        multiply = self.steps / self.shares * hopper.step_us(self.tile_m, self.tile_n, self.stage_bytes)
         store = self.tile_m * self.tile_n * len(self.walk.phases) / (30e3 if self.problem.epilogue else 60e3)
         tile = max(multiply, store / 2) if self.pingpong else multiply + store
         filters = self.resident * self.steps * hopper.step_us(0, 0, self.tile_n * ROW_BYTES)
-        return filters + tile * ceil_div(self.tiles, self.blocks) * ceil_div(self.blocks, self.device.processors)
+        waves = ceil_div(self.tiles, self.blocks) * ceil_div(self.blocks, self.device.processors)
+        return filters + tile * waves + 1.5 * self.split
 
 
 def _packed(layout: str, rows: Iterable[tuple[int, ...]], length: int) -> tuple[int, ...]:
@@ -124,7 +134,7 @@ def _packed(layout: str, rows: Iterable[tuple[int, ...]], length: int) -> tuple[
     return (*words, *[0] * (length - len(words)))
 
 
-def _plan(tiling: _Tiling) -> Plan:
+def _launch(tiling: _Tiling) -> Launch:
     problem, walk = tiling.problem, tiling.walk
     n, channels, height, width = problem.output_view.shape
     stride_h, stride_w = problem.geometry.stride
@@ -143,6 +153,7 @@ def _plan(tiling: _Tiling) -> Plan:
         "BUFFERS": tiling.buffers,
         "RESIDENT_STEPS": tiling.resident * tiling.steps,
         "SHARED_BYTES": tiling.shared_bytes,
+        "SPLIT": bool(tiling.split),
         "POINTWISE": walk.is_pointwise,
         "SCATTER": len(walk.phases) > 1,
         "ZERO_FILL": bool(empty and not problem.epilogue),
@@ -151,6 +162,7 @@ def _plan(tiling: _Tiling) -> Plan:
     output: Params = {
         "map": hopper.pixels_map(problem, problem.output, 16),
         "values": Address(problem.output),
+        "partials": Address(reduce.PARTIALS) if tiling.split else None,
         "empty_phases": Int64(struct.unpack("q", struct.pack("Q", sum(1 << p.h * stride_w + p.w for p in empty)))[0]),
         "grid": (tiling.pixels, walk.height, walk.width, tiling.column_tiles, tiling.tiles),
         "sizes": (channels, n * height * width, height, width, stride_h, stride_w),
@@ -170,8 +182,15 @@ def _plan(tiling: _Tiling) -> Plan:
     }
     name = f"igemm_sm90_{problem.direction}_{DTYPE_NAMES[problem.dtype]}_{tiling.tile_m}x{tiling.tile_n}"
     kernel = Kernel(name, "conv/igemm_sm90.cuh", "IgemmSm90", constants, 128 * (tiling.consumers + 1))
-    launch = Launch(kernel, (tiling.blocks,), params, tiling.shared_bytes, dependent=True)
-    return Plan((launch,)) + reduce.finish_statistics(problem, tiling.blocks // tiling.column_tiles)
+    return Launch(kernel, (tiling.blocks, tiling.shares), params, tiling.shared_bytes, dependent=True)
+
+
+def _plan(tiling: _Tiling) -> Plan:
+    problem = tiling.problem
+    if tiling.split:
+        sums = _launch(replace(tiling, problem=replace(problem, epilogue=())))
+        return Plan((sums,)) + reduce.finish_image(problem, tiling.shares)
+    return Plan((_launch(tiling),)) + reduce.finish_statistics(problem, tiling.blocks // tiling.column_tiles)
 
 
 class IgemmSm90(Solver):
@@ -196,8 +215,9 @@ class IgemmSm90(Solver):
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
         if problem.direction == "bwd_weights":
             return igemm_sm90_weights.configs(problem, device)
-        tilings = [_Tiling(problem, device, *tile, resident) for tile in _TILES for resident in (0, 1)]
-        names = ("tile_m", "tile_n", "consumers", "pingpong", "resident")
+        tilings = [_Tiling(problem, device, *tile, resident, split=0) for tile in _TILES for resident in (0, 1)]
+        tilings.append(_Tiling(problem, device, 64, 64, consumers=1, pingpong=0, resident=0, split=1))
+        names = ("tile_m", "tile_n", "consumers", "pingpong", "resident", "split")
         ordered = sorted((tiling for tiling in tilings if tiling.is_worthwhile), key=lambda tiling: tiling.estimate_us)
         return [{name: getattr(tiling, name) for name in names} for tiling in ordered]
 

@@ -9,6 +9,7 @@ import torch
 
 from ...core.plan import Address, Constants, Float64, Int64, Kernel, Launch, Params, Plan, ceil_div
 from ...core.problem import DTYPE_NAMES, Problem
+from .. import epilogue
 from ..epilogue import PARTIAL_STATISTICS
 
 PARTIALS = "partials"
@@ -48,6 +49,21 @@ def sum_partials(
     }
     launch = Launch(kernel, (ceil_div(count, lanes),), params, THREADS * item, dependent=True)
     return Plan((launch,), {PARTIALS: parts * count * item})
+
+
+def finish_image(problem: Problem, parts: int) -> Plan:
+    """Declares `PARTIALS`, `parts` fp32 copies of a 16-bit channels-last output, and sums them through the epilogue."""
+    pairs, name = problem.output_view.numel // 2, f"finish_image_{DTYPE_NAMES[problem.dtype]}"
+    kernel = Kernel(name, "passes/reduce.cuh", "FinishImage", epilogue.constants(problem), THREADS)
+    params: Params = {
+        "partials": Address(PARTIALS),
+        "out": Address(problem.output),
+        "pairs": pairs,
+        "channels": problem.output_view.shape[1],
+        "parts": parts,
+        "epilogue": epilogue.params(problem),
+    }
+    return Plan((Launch(kernel, (ceil_div(pairs, THREADS),), params, dependent=True),), {PARTIALS: 8 * pairs * parts})
 
 
 def finish_statistics(problem: Problem, parts: int) -> Plan:
