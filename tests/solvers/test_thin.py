@@ -5,10 +5,23 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from torch_convfind.algorithms import registry
+from torch_convfind.algorithms.cuda.thin import Thin
+from torch_convfind.algorithms.cuda.thin_gather import Gather
+from torch_convfind.algorithms.cuda.thin_tiling import tilings
 from torch_convfind.core.device import H100
 from torch_convfind.core.problem import DIRECTIONS
 
-from ..harness import EPILOGUES, HALVES, applies, assert_compiles_cleanly, geometries, half_problem, seeded, verify
+from ..harness import (
+    EPILOGUES,
+    HALVES,
+    HAS_GPU,
+    applies,
+    assert_compiles_cleanly,
+    geometries,
+    half_problem,
+    seeded,
+    verify,
+)
 
 EACH_DIRECTION = pytest.mark.parametrize("direction", DIRECTIONS)
 # Input, weight, stride and padding. Each stands for a path through the kernels.
@@ -39,6 +52,19 @@ def layer(name, **options):
 def test_layer(name, direction):
     problem = layer(name, direction=direction)
     verify(solver_of(problem), problem, pick=0)
+
+
+@pytest.mark.parametrize(("stages", "loaders"), [(3, 0), (2, 2), (3, 4)])
+@pytest.mark.parametrize(
+    ("c", "direction", "passes"), [(3, "fwd", 1), (3, "bwd_weights", 1), (64, "fwd", 2), (8, "bwd_weights", 1)]
+)
+def test_the_ring_goes_round(c, direction, passes, stages, loaders, monkeypatch):
+    problem = half_problem((700 if HAS_GPU else 4, c, 16, 16), (8, c, 3, 3), padding=1, direction=direction)
+    wanted = {"rows": 1, "teams": 4, "strips": 1, "passes": passes, "stages": stages, "loaders": loaders}
+    configs = (tiling.config for tiling in tilings(Gather.of(problem), H100))
+    config = next(config for config in configs if wanted.items() <= config.items())
+    monkeypatch.setattr(Thin, "configs", lambda *_: [config])
+    verify("thin", problem)
 
 
 @st.composite

@@ -1,7 +1,7 @@
 // Forward and backward-data of layers whose filters fit in shared memory: stems, thin layers and narrow groups.
 //
 // Such layers are bound by memory, so the source is read once. A persistent block keeps the filters of BLOCK_GROUPS
-// groups, or of a range of one group's outputs, and takes tiles with their halo through a ring of STAGES buffers; a
+// groups, or of a range of one group's outputs, and takes tiles with their halo through a ring (thin_ring.cuh); a
 // wide source comes in PASSES slices of channels. Every tap is an ldmatrix at a constant offset into the tile.
 //
 // The warps form TEAMS, which share out a tile's strips (see thin_gather.cuh). Within a team each warp has a slice of
@@ -19,9 +19,9 @@ struct Thin {
   using G = Gather<Config>;
   using Source = typename G::Source;
   using Output = ThinOutput<Config>;
-  static constexpr int THREADS = Config::THREADS, STAGES = Config::STAGES, PASSES = Config::PASSES;
+  static constexpr int WORKERS = Config::WORKERS, PASSES = Config::PASSES;
   static constexpr int R = G::R, CHUNKS = G::CHUNKS, TILES = Config::WARP_TILES, BLOCK_TILES = Config::SPLIT * TILES;
-  static constexpr int SLICES = THREADS / 32 / Config::TEAMS, ITEMS = ceil_div(G::STRIPS, Config::TEAMS);
+  static constexpr int SLICES = WORKERS / 32 / Config::TEAMS, ITEMS = ceil_div(G::STRIPS, Config::TEAMS);
   static_assert(PASSES == 1 || ITEMS == 1, "a warp's sums must stay in registers from pass to pass");
 
   // The filters lie as 8 x 8 matrices of 128 bytes, whose rows run along C as in w; backward-data reads them
@@ -30,11 +30,6 @@ struct Thin {
                        TILE_PITCH = 128 * (G::BACKWARD ? 1 : CHUNKS);
   static constexpr int ROW_PITCH = 128 * CHUNKS * BLOCK_TILES, GROUP_PITCH = PASSES * R * ROW_PITCH;
 
-  // Shared memory
-  static constexpr int REPACKED = STAGES * Source::STAGE_BYTES, FILTERS = REPACKED + Source::REPACKED_BYTES,
-                       OUTPUT = FILTERS + Config::BLOCK_GROUPS * GROUP_PITCH;
-  static_assert(OUTPUT + Output::BYTES == Config::SHARED_BYTES, "the plan lays out shared memory differently");
-
   struct Params {
     Images<T> source, target;
     const T* w;
@@ -42,6 +37,24 @@ struct Thin {
     TileWalk::Params walk;
     EpilogueParams epilogue;
   };
+
+  struct Feed {
+    static constexpr int PASSES = Config::PASSES;
+    static constexpr int STAGE_BYTES = Source::STAGE_BYTES, REPACKED_BYTES = Source::REPACKED_BYTES;
+    const Params& p;
+    int first_channel;
+
+    DEVICE void fetch(u8* stage, Corner tile, int pass) const {
+      Source::fetch(stage, p.source, G::source_corner(tile, p.top, p.left), first_channel + pass * G::DEPTH * 8);
+    }
+    DEVICE void repack(u8* to, const u8* stage, Corner tile) const {
+      Source::repack(to, stage, p.source, G::source_corner(tile, p.top, p.left));
+    }
+  };
+
+  // Shared memory, after the ring
+  static constexpr int FILTERS = Ring<Config, Feed>::BYTES, OUTPUT = FILTERS + Config::BLOCK_GROUPS * GROUP_PITCH;
+  static_assert(OUTPUT + Output::BYTES == Config::SHARED_BYTES, "the plan lays out shared memory differently");
 
   static DEVICE void fetch_filters(u8* filters, const T* w, int first_group, int first_tile) {
     constexpr int BYTES = Config::BLOCK_GROUPS * GROUP_PITCH, C = Config::GROUP_C;
@@ -55,14 +68,14 @@ struct Thin {
     if constexpr (C % 2 == 0) {
       constexpr int PIECE = C % 8 == 0 ? 16 : C % 4 == 0 ? 8 : 4;
 #pragma unroll 2
-      for (u32 at = threadIdx.x * PIECE; at < BYTES; at += THREADS * PIECE)
+      for (u32 at = threadIdx.x * PIECE; at < BYTES; at += WORKERS * PIECE)
         copy_async<PIECE>(shared_address(filters + at), w + index(at, 0), index(at, 0) >= 0);
     } else {
       // Free of branches, so that the loads of several turns overlap. Folded, a row is a run of w that may end early.
       constexpr bool RUNS = !G::BACKWARD && Config::FOLD && Config::GROUPS == 1;
 #pragma unroll 4
-      for (int turn = 0; turn < ceil_div(BYTES, THREADS * 16); ++turn) {
-        const u32 at = min(turn * THREADS + threadIdx.x, u32(BYTES / 16 - 1)) * 16;
+      for (int turn = 0; turn < ceil_div(BYTES, WORKERS * 16); ++turn) {
+        const u32 at = min(turn * WORKERS + threadIdx.x, u32(BYTES / 16 - 1)) * 16;
         const int first = index(at, 0), left = first < 0 ? 0 : G::S * C - at / CHUNK_PITCH % CHUNKS * 8;
         u32 pairs[4] = {};
         UNROLLED (int i = 0; i < 8; ++i) {
@@ -70,7 +83,7 @@ struct Thin {
           const u32 value = __ldg(&w[max(element, 0)].bits);
           pairs[i / 2] |= (element < 0 ? 0 : value) << i % 2 * 16;
         }
-        if (turn * THREADS + threadIdx.x < BYTES / 16)
+        if (turn * WORKERS + threadIdx.x < BYTES / 16)
           *reinterpret_cast<uint4*>(filters + at) = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }
     }
@@ -126,42 +139,16 @@ struct Thin {
     const int block_tile = blockIdx.x % Config::RANGES * BLOCK_TILES;
     const int group = slice / Config::SPLIT * Config::WARP_GROUPS, tile = slice % Config::SPLIT * TILES;
 
-    // Fill the ring; the filters arrive with the first tile
-    TileWalk ahead(p.walk), walk = ahead;
-    int pass_ahead = 0;
-    const auto fetch = [&](int stage) {
-      if (ahead.done(p.walk)) return;
-      Source::fetch(shared + stage * Source::STAGE_BYTES, p.source, G::source_corner(ahead.at, p.top, p.left),
-                    block_group * G::SOURCE_WIDTH + pass_ahead * G::DEPTH * 8);
-      if (++pass_ahead == PASSES) pass_ahead = 0, ahead.advance(p.walk);
-    };
-#pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; ++stage) {
-      fetch(stage);
-      if (stage == 0) fetch_filters(shared + FILTERS, p.w, block_group, block_tile);
-      commit_copies();
-    }
+    Ring<Config, Feed> ring{{p, block_group * G::SOURCE_WIDTH}, p.walk};
+    if (!ring.start([&] { fetch_filters(shared + FILTERS, p.w, block_group, block_tile); })) return;
     Output output(shared + OUTPUT, p.epilogue, block_group + group, block_tile + tile);
     const u32 filters = shared_address(shared + FILTERS) + group * GROUP_PITCH + tile * TILE_PITCH + lane % 8 * 16;
-
-    // Waits for the next slice of the source and returns its address
-    int stage = 0;
     const auto next = [&] {
-      await_copies<STAGES - 2>();
-      __syncthreads();
-      fetch(stage ? stage - 1 : STAGES - 1);
-      commit_copies();
-      u8* ready = shared + stage * Source::STAGE_BYTES;
-      stage = stage + 1 < STAGES ? stage + 1 : 0;
-      if constexpr (Source::REPACKS) {
-        Source::repack(shared + REPACKED, ready, p.source, G::source_corner(walk.at, p.top, p.left));
-        __syncthreads();
-        ready = shared + REPACKED;
-      }
-      return shared_address(ready) + group * G::DEPTH * 16;
+      const auto ready = ring.next();
+      return shared_address(Source::REPACKS ? ready.repacked : ready.stage) + group * G::DEPTH * 16;
     };
 
-    for (; !walk.done(p.walk); walk.advance(p.walk)) {
+    for (; !ring.done(); ring.advance()) {
       u32 source = PASSES == 1 ? next() : 0;
 #pragma unroll 1
       for (int item = 0; item < ITEMS; ++item) {
@@ -174,7 +161,7 @@ struct Thin {
           if constexpr (PASSES > 1) source = next();
           if (busy) multiply_strip(sums, source + G::window_offset(at), filters + pass * R * ROW_PITCH);
         }
-        if (busy) output.store(sums, p.target, p.epilogue, G::target_corner(walk.at), at, position < G::POSITIONS);
+        if (busy) output.store(sums, p.target, p.epilogue, G::target_corner(ring.tile()), at, position < G::POSITIONS);
       }
     }
     release_next_kernel();

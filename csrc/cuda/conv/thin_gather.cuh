@@ -9,7 +9,7 @@
 // strips of 16, so a strip wastes nothing on narrow images, and a warp uses each source row for all rows of the band.
 #pragma once
 
-#include "conv/thin_tile.cuh"
+#include "conv/thin_ring.cuh"
 
 namespace convfind {
 
@@ -36,7 +36,7 @@ struct Gather {
     static constexpr int ROW_PITCH = Config::SOURCE_ROW_PITCH, IMAGE_PITCH = Config::SOURCE_IMAGE_PITCH,
                          RAW_PITCH = Config::SOURCE_RAW_PITCH;
   };
-  using Source = Tile<T, Config::THREADS, SourceBox>;
+  using Source = Tile<T, Loaders<Config>, SourceBox>;
 
   // The rows of a band's target and source that filter row `r` joins in the band's `step`, one of Config::ROWS.
   static DEVICE constexpr int target_row(int step, int r) {

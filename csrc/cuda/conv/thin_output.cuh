@@ -15,7 +15,7 @@ struct ThinOutput {
   using E = Epilogue<Config>;
   using Channel = typename E::Channel;
   static constexpr int ROWS = G::BAND_ROWS, TILES = Config::WARP_GROUPS * Config::WARP_TILES, COLUMNS = TILES * 8;
-  static constexpr int WARPS = Config::THREADS / 32, SLICES = WARPS / Config::TEAMS, VECTOR = Config::STORE_VECTOR;
+  static constexpr int WARPS = Config::WORKERS / 32, SLICES = WARPS / Config::TEAMS, VECTOR = Config::STORE_VECTOR;
   static constexpr int PITCH = (TILES | 1) * 16, BUFFER_BYTES = 16 * PITCH;
   static constexpr int BYTES = WARPS * BUFFER_BYTES + (E::HAS_AFFINE ? SLICES * COLUMNS * sizeof(Channel) : 0);
   static_assert(!E::HAS_STATISTICS || G::PHASES == 1, "statistics need one column for each channel");
@@ -43,7 +43,8 @@ struct ThinOutput {
   DEVICE void store(const Sums& sums, const Images<T>& target, const EpilogueParams& epilogue, Corner corner, Corner at,
                     bool real) {
     const u32 lane = threadIdx.x % 32, row_pitch = target.width * G::TARGET_CHANNELS;
-    const int image = corner.image + at.image, row = corner.row + at.row * ROWS, col = (corner.col + at.col) * G::PHASES;
+    const int image = corner.image + at.image, row = corner.row + at.row * ROWS,
+              col = (corner.col + at.col) * G::PHASES;
     real &= image < target.count && col < target.width;
     const Pixel own = {(u32(image) * target.height + row) * row_pitch + col * G::TARGET_CHANNELS,
                        real ? target.height - row : 0, target.width - col};
@@ -57,8 +58,9 @@ struct ThinOutput {
       UNROLLED (int i = 0; i < 2 * ROWS; ++i) {
         const int j = i / 2, half = i % 2;
         const float2 added = residual(epilogue, halves[half], left, j, row_pitch);
-        const u32 pair = packed[j][tile][half] = pack<T>(E::apply(epilogue, sums[j][tile][2 * half], low, added.x),
-                                                         E::apply(epilogue, sums[j][tile][2 * half + 1], high, added.y));
+        const u32 pair = packed[j][tile][half] =
+            pack<T>(E::apply(epilogue, sums[j][tile][2 * half], low, added.x),
+                    E::apply(epilogue, sums[j][tile][2 * half + 1], high, added.y));
         if constexpr (E::HAS_STATISTICS) {
           const float2 rounded = unpack<T>(j < halves[half].rows ? pair : 0);
           moments[tile][0].x += rounded.x, moments[tile][0].y += rounded.x * rounded.x;
@@ -97,7 +99,7 @@ struct ThinOutput {
     }
   }
 
-  // Writes the block's part of the statistics. Every thread must call it.
+  // Writes the block's part of the statistics. Every worker must call it.
   DEVICE void finish(const EpilogueParams& epilogue) {
     if constexpr (E::HAS_STATISTICS) {
       const u32 lane = threadIdx.x % 32;
@@ -108,7 +110,7 @@ struct ThinOutput {
           total.x += __shfl_xor_sync(~0u, total.x, bit), total.y += __shfl_xor_sync(~0u, total.y, bit);
         if (lane < 4) reinterpret_cast<float2*>(buffer)[i / 2 * 8 + lane * 2 + i % 2] = total;
       }
-      __syncthreads();
+      sync_threads(ONLY_WORKERS, Config::WORKERS);
       if (threadIdx.x >= SLICES * 32) return;
       for (u32 i = lane; i < COLUMNS; i += 32) {
         float2 total = {};

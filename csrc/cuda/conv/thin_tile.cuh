@@ -15,26 +15,6 @@ struct Corner {
   int image, row, col;
 };
 
-// A persistent block's place among the tiles. It advances by carrying, because divisions would cost as much as a
-// small tile's arithmetic.
-struct TileWalk {
-  struct Params {
-    Corner count, step;  // the tiles along each axis, and gridDim.y tiles split up in the same way
-  };
-  Corner at;
-
-  DEVICE TileWalk(const Params& p) {
-    const u32 rows = blockIdx.y / p.count.col;
-    at = {int(rows / p.count.row), int(rows % p.count.row), int(blockIdx.y % p.count.col)};
-  }
-  DEVICE bool done(const Params& p) const { return at.image >= p.count.image; }
-  DEVICE void advance(const Params& p) {
-    at.col += p.step.col, at.row += p.step.row, at.image += p.step.image;
-    if (at.col >= p.count.col) at.col -= p.count.col, ++at.row;
-    if (at.row >= p.count.row) at.row -= p.count.row, ++at.image;
-  }
-};
-
 // `Box` gives the tensor's CHANNELS, the box's IMAGES, ROWS, COLS and CHUNKS, and its pitches in bytes. What lies
 // outside the tensor reads as zero. Columns are sorted by their remainder modulo STRIDE, so that the pixels that a
 // strided filter tap meets are neighbours in shared memory.
@@ -42,7 +22,7 @@ struct TileWalk {
 // With an even channel count, cp.async puts every piece in its place. Otherwise (RAW_PITCH > 0) it copies whole rows as
 // they lie, and `repack` cuts them up. A column may then hold a run of FOLD pixels, each run FOLD_STRIDE pixels after
 // the last: the 7 taps of 3 channels in a stem's filter row fill 21 of 24 places, where padded pixels would take 56.
-template <class T, int Threads, class Box>
+template <class T, class Threads, class Box>
 struct Tile {
   static constexpr int CHANNELS = Box::CHANNELS, IMAGES = Box::IMAGES, ROWS = Box::ROWS, COLS = Box::COLS;
   static constexpr int PIXEL_PITCH = (Box::CHUNKS | 1) * 16;  // odd, so that 8 pixels cover all banks
@@ -67,7 +47,7 @@ struct Tile {
   static DEVICE void repack(u8* tile, const u8* stage, const Images<T>& from, Corner corner) {
     constexpr int RUN = Box::FOLD * CHANNELS;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < IMAGES * ROWS * COLS; i += Threads) {
+    for (u32 i = Threads::index(); i < IMAGES * ROWS * COLS; i += Threads::COUNT) {
       const u32 col = i % COLS, line = i / COLS, row = line % ROWS, image = IMAGES > 1 ? line / ROWS : 0;
       const u32 start = element(from, corner, image, row, 0) % 8 + col * Box::FOLD_STRIDE * CHANNELS;
       const u32* raw = reinterpret_cast<const u32*>(stage + line * Box::RAW_PITCH) + start / 2;
@@ -96,10 +76,10 @@ struct Tile {
   // A thread keeps its column and channels and walks down the rows, so a copy costs one test and one addition.
   static DEVICE void fetch_pieces(u32 stage, const Images<T>& from, Corner corner, int first_channel) {
     constexpr int VECTOR = CHANNELS % 8 == 0 ? 8 : CHANNELS % 4 == 0 ? 4 : 2, PIECES = Box::CHUNKS * 8 / VECTOR;
-    constexpr int LINE = IMAGES * COLS * PIECES, SHARES = LINE < Threads ? Threads / LINE : 1;
+    constexpr int LINE = IMAGES * COLS * PIECES, SHARES = LINE < Threads::COUNT ? Threads::COUNT / LINE : 1;
     static_assert(CHANNELS % 2 == 0, "cp.async copies at least 4 bytes");
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < SHARES * LINE; i += Threads) {
+    for (u32 i = Threads::index(); i < SHARES * LINE; i += Threads::COUNT) {
       const u32 piece = i % PIECES, col = i / PIECES % COLS, image = i / (PIECES * COLS) % IMAGES;
       const u32 share = SHARES > 1 ? i / LINE : 0, channel = first_channel + piece * VECTOR;
       const bool inside = corner.image + image < from.count && corner.col + col < from.width && channel < CHANNELS;
@@ -117,7 +97,7 @@ struct Tile {
     constexpr int UNITS = Box::RAW_PITCH / 16;
     const u32 end = from.count * from.height * from.width * CHANNELS;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < IMAGES * ROWS * UNITS; i += Threads) {
+    for (u32 i = Threads::index(); i < IMAGES * ROWS * UNITS; i += Threads::COUNT) {
       const u32 row = i / UNITS % ROWS, image = IMAGES > 1 ? i / (UNITS * ROWS) : 0;
       const u32 first = element(from, corner, image, row, 0) / 8 * 8 + i % UNITS * 8;
       copy_async<16>(stage + i * 16, from.data + first,

@@ -39,8 +39,9 @@ struct ThinWeights {
   using T = typename Config::T;
   using G = Gather<Config>;
   using Share = ThinWeightsShare<Config>;
-  static constexpr int THREADS = Config::THREADS, STAGES = Config::STAGES, R = G::R;
-  static constexpr int X_STEP = Share::X_STEP, Y_STEP = Share::Y_STEP, X_COUNT = Share::X_COUNT, Y_COUNT = Share::Y_COUNT;
+  static constexpr int WORKERS = Config::WORKERS, R = G::R;
+  static constexpr int X_STEP = Share::X_STEP, Y_STEP = Share::Y_STEP, X_COUNT = Share::X_COUNT,
+                       Y_COUNT = Share::Y_COUNT;
 
   struct TargetBox {
     static constexpr int CHANNELS = G::TARGET_CHANNELS, CHUNKS = Config::BLOCK_GROUPS * Config::BLOCK_TILES;
@@ -50,12 +51,7 @@ struct ThinWeights {
                          RAW_PITCH = Config::TARGET_RAW_PITCH;
   };
   using X = typename G::Source;
-  using Y = Tile<T, THREADS, TargetBox>;
-
-  // Shared memory; at the end the teams' sums take its place
-  static constexpr int STAGE_BYTES = X::STAGE_BYTES + Y::STAGE_BYTES;
-  static constexpr int X_REPACKED = STAGES * STAGE_BYTES, Y_REPACKED = X_REPACKED + X::REPACKED_BYTES;
-  static_assert(Y_REPACKED + Y::REPACKED_BYTES <= Config::SHARED_BYTES, "the plan lays out shared memory differently");
+  using Y = Tile<T, Loaders<Config>, TargetBox>;
 
   struct Params {
     Images<T> source, target;
@@ -63,6 +59,25 @@ struct ThinWeights {
     int top, left;
     TileWalk::Params walk;
   };
+
+  // A stage holds a tile of x and then one of dy, and so do the repacked bytes.
+  struct Feed {
+    static constexpr int PASSES = 1, STAGE_BYTES = X::STAGE_BYTES + Y::STAGE_BYTES;
+    static constexpr int REPACKED_BYTES = X::REPACKED_BYTES + Y::REPACKED_BYTES;
+    const Params& p;
+    u32 x_channel, y_channel;
+
+    DEVICE void fetch(u8* stage, Corner tile, int) const {
+      X::fetch(stage, p.source, G::source_corner(tile, p.top, p.left), x_channel);
+      Y::fetch(stage + X::STAGE_BYTES, p.target, G::target_corner(tile), y_channel);
+    }
+    DEVICE void repack(u8* to, const u8* stage, Corner tile) const {
+      if constexpr (X::REPACKS) X::repack(to, stage, p.source, G::source_corner(tile, p.top, p.left));
+      if constexpr (Y::REPACKS)
+        Y::repack(to + X::REPACKED_BYTES, stage + X::STAGE_BYTES, p.target, G::target_corner(tile));
+    }
+  };
+  static_assert(Ring<Config, Feed>::BYTES <= Config::SHARED_BYTES, "the plan lays out shared memory differently");
 
   using Sums = float[R][X_COUNT][Y_COUNT][4];
 
@@ -110,18 +125,19 @@ struct ThinWeights {
     }
   }
 
+  // The teams add up their sums where the ring was.
   static DEVICE void write_sums(const Sums& sums, float4* partials) {
     float4* const staged = reinterpret_cast<float4*>(shared_memory());
     partials += (u64(blockIdx.y) * gridDim.x + blockIdx.x) * Share::BLOCK_QUADS;
     float4* own = (Config::TEAMS > 1 ? staged : partials) + threadIdx.x / 32 * Share::FRAGMENTS * 32 + threadIdx.x % 32;
-    if constexpr (Config::TEAMS > 1) __syncthreads();
+    if constexpr (Config::TEAMS > 1) sync_threads(ONLY_WORKERS, WORKERS);
     UNROLLED (int i = 0; i < Share::FRAGMENTS; ++i) {
       const auto& four = sums[i / (X_COUNT * Y_COUNT)][i / Y_COUNT % X_COUNT][i % Y_COUNT];
       own[i * 32] = {four[0], four[1], four[2], four[3]};
     }
     if constexpr (Config::TEAMS > 1) {
-      __syncthreads();
-      for (u32 i = threadIdx.x; i < Share::BLOCK_QUADS; i += THREADS) {
+      sync_threads(ONLY_WORKERS, WORKERS);
+      for (u32 i = threadIdx.x; i < Share::BLOCK_QUADS; i += WORKERS) {
         float4 total = staged[i];
         UNROLLED (int team = 1; team < Config::TEAMS; ++team) {
           const float4 part = staged[team * Share::BLOCK_QUADS + i];
@@ -133,50 +149,28 @@ struct ThinWeights {
   }
 
   static DEVICE void run(const Params& p) {
-    u8* const shared = shared_memory();
     const u32 warp = threadIdx.x / 32, team = warp / Share::SLICES;
     const Share share(blockIdx.x, warp % Share::SLICES);
 
-    // Fill the ring
-    TileWalk ahead(p.walk), walk = ahead;
-    const auto fetch = [&](int stage) {
-      if (!ahead.done(p.walk)) {
-        u8* const to = shared + stage * STAGE_BYTES;
-        X::fetch(to, p.source, G::source_corner(ahead.at, p.top, p.left),
-                 share.block_group * G::SOURCE_WIDTH + share.pass * G::DEPTH * 8);
-        Y::fetch(to + X::STAGE_BYTES, p.target, G::target_corner(ahead.at),
-                 share.block_group * G::TARGET_WIDTH + share.block_tile * 8);
-        ahead.advance(p.walk);
-      }
-      commit_copies();
-    };
-#pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage);
+    const Feed feed = {p, share.block_group * G::SOURCE_WIDTH + share.pass * G::DEPTH * 8,
+                       share.block_group * G::TARGET_WIDTH + share.block_tile * 8};
+    Ring<Config, Feed> ring{feed, p.walk};
+    if (!ring.start([] {})) return;
 
     // Chunks past the end repeat the last one; their sums are never used
     u32 x_offsets[X_COUNT], y_offsets[Y_COUNT];
     UNROLLED (int m = 0; m < X_COUNT; ++m)
-      x_offsets[m] = share.group * G::DEPTH * 16 +
-                     G::chunk_offset(min(share.x_chunk + lane_chunk<X_STEP>(m), u32(G::CHUNKS - 1)));
+      x_offsets[m] =
+          share.group * G::DEPTH * 16 + G::chunk_offset(min(share.x_chunk + lane_chunk<X_STEP>(m), u32(G::CHUNKS - 1)));
     UNROLLED (int n = 0; n < Y_COUNT; ++n)
       y_offsets[n] = share.group * Config::BLOCK_TILES * 16 +
                      min(share.y_chunk + lane_chunk<Y_STEP>(n), u32(Config::BLOCK_TILES - 1)) * 16;
 
     Sums sums = {};
-    for (int stage = 0; !walk.done(p.walk); walk.advance(p.walk), stage = stage + 1 < STAGES ? stage + 1 : 0) {
-      await_copies<STAGES - 2>();
-      __syncthreads();
-      fetch(stage ? stage - 1 : STAGES - 1);
-      u8 *x = shared + stage * STAGE_BYTES, *y = x + X::STAGE_BYTES;
-      if constexpr (X::REPACKS) {
-        X::repack(shared + X_REPACKED, x, p.source, G::source_corner(walk.at, p.top, p.left));
-        x = shared + X_REPACKED;
-      }
-      if constexpr (Y::REPACKS) {
-        Y::repack(shared + Y_REPACKED, y, p.target, G::target_corner(walk.at));
-        y = shared + Y_REPACKED;
-      }
-      if constexpr (X::REPACKS || Y::REPACKS) __syncthreads();
+    for (; !ring.done(); ring.advance()) {
+      const auto ready = ring.next();
+      const u8* x = X::REPACKS ? ready.repacked : ready.stage;
+      const u8* y = Y::REPACKS ? ready.repacked + X::REPACKED_BYTES : ready.stage + X::STAGE_BYTES;
 #pragma unroll 1
       for (u32 strip = team; strip < G::STRIPS; strip += Config::TEAMS)
         multiply_strip(sums, strip, shared_address(x), shared_address(y), x_offsets, y_offsets);
@@ -207,19 +201,22 @@ struct ThinWeightsSum {
   };
 
   static DEVICE void run(const Params& p) {
-    const u32 quad = blockIdx.x * LANES + threadIdx.x % LANES, lane = quad % 32, fragment = quad / 32 % Share::FRAGMENTS;
+    const u32 quad = blockIdx.x * LANES + threadIdx.x % LANES, lane = quad % 32,
+              fragment = quad / 32 % Share::FRAGMENTS;
     const Share share(quad / Share::BLOCK_QUADS, quad / (32 * Share::FRAGMENTS) % Share::SLICES);
     const u32 r = fragment / (Share::X_COUNT * Share::Y_COUNT);
     int places[4];
     bool wanted = false;
     UNROLLED (int i = 0; i < 4; ++i) {
       const u32 row = lane / 4 + i / 2 * 8, col = lane % 4 * 2 + i % 2;
-      const u32 term =
-          (share.x_chunk + fragment / Share::Y_COUNT % Share::X_COUNT * Share::X_STEP) * 8 + (Share::X_PAIRED ? row : col);
-      const u32 output = (share.y_chunk + fragment % Share::Y_COUNT * Share::Y_STEP) * 8 + (Share::X_PAIRED ? col : row);
-      places[i] = quad < p.quads && term < G::CHUNKS * 8 && output < Config::BLOCK_TILES * 8
-                      ? G::weight_index(share.block_group + share.group, share.pass, r, term, share.block_tile * 8 + output)
-                      : -1;
+      const u32 term = (share.x_chunk + fragment / Share::Y_COUNT % Share::X_COUNT * Share::X_STEP) * 8 +
+                       (Share::X_PAIRED ? row : col);
+      const u32 output =
+          (share.y_chunk + fragment % Share::Y_COUNT * Share::Y_STEP) * 8 + (Share::X_PAIRED ? col : row);
+      places[i] =
+          quad < p.quads && term < G::CHUNKS * 8 && output < Config::BLOCK_TILES * 8
+              ? G::weight_index(share.block_group + share.group, share.pass, r, term, share.block_tile * 8 + output)
+              : -1;
       wanted |= places[i] >= 0;
     }
     release_next_kernel();

@@ -30,7 +30,7 @@ _TILES = {
     (32, 32): (2, 2),
 }
 _STAGES = 3
-_MOST_FLOPS_PER_US = 3.6e6  # of one processor
+_MOST_FLOPS_PER_US = 2.8e6  # of one processor; an H100's reaches 2.1e6
 
 
 def _with_patches_as_pixels(problem: Problem) -> Problem:

@@ -48,7 +48,8 @@ def _constants(gather: Gather, tiling: Tiling) -> Constants:
     return {
         **gather.constants(tiling.shape, split.fold, split.passes),
         **tiling.source.constants("SOURCE"),
-        **{"THREADS": tiling.threads, "TEAMS": schedule.teams, "STAGES": schedule.stages},
+        **{"WORKERS": 32 * tiling.workers, "LOADERS": 32 * schedule.loaders},
+        **{"TEAMS": schedule.teams, "STAGES": schedule.stages},
         **{"RANGES": split.ranges, "BLOCK_GROUPS": split.block_groups, "SHARED_BYTES": tiling.shared_bytes},
     }
 
@@ -66,7 +67,7 @@ def _data_plan(name: str, gather: Gather, tiling: Tiling) -> Plan:
         **_walk(gather, tiling),
         "epilogue": epilogue.params(problem),
     }
-    launch = Launch(kernel, (team.channel_blocks, tiling.walkers), params, tiling.shared_bytes)
+    launch = Launch(kernel, (team.channel_blocks, tiling.walkers), params, tiling.shared_bytes, dependent=True)
     return Plan((launch,)) + reduce.finish_statistics(problem, tiling.walkers)
 
 
@@ -79,7 +80,13 @@ def _weights_plan(name: str, gather: Gather, tiling: Tiling) -> Plan:
     header = "conv/thin_weights.cuh"
     kernel = Kernel(name, header, "ThinWeights", constants, tiling.threads, tiling.blocks_per_processor)
     params: Params = {"source": _images(problem, "x"), "target": _images(problem, "y"), "partials": partials}
-    multiply = Launch(kernel, (team.channel_blocks, tiling.walkers), params | _walk(gather, tiling), tiling.shared_bytes)
+    multiply = Launch(
+        kernel,
+        (team.channel_blocks, tiling.walkers),
+        params | _walk(gather, tiling),
+        tiling.shared_bytes,
+        dependent=True,
+    )
 
     quads = team.channel_blocks * team.warps * sum_registers(gather, team.split, 1) * 8
     slices = reduce.slices_for(tiling.walkers, most=64)

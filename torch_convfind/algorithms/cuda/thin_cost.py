@@ -16,7 +16,8 @@ class Work(NamedTuple):
 
     turns: int  # stages that a block goes through
     blocks: int
-    warps: int  # of a block
+    warps: int  # a block's workers
+    loaders: int
     stages: int
     strips: float  # for a warp in a turn
     mmas: float  # in a strip, as are the next three
@@ -29,6 +30,7 @@ class Work(NamedTuple):
     memory: float  # bytes of the tensors that fall to it
     read_run: float  # contiguous bytes of a pixel that a block reads
     write_run: float  # contiguous bytes that a warp writes
+    split_sectors: float  # of memory, in runs that share a 32-byte sector with another warp's or block's
     filters: float  # bytes of filters that a block reads, or of sums that it writes
     parts: int
 
@@ -36,29 +38,38 @@ class Work(NamedTuple):
 class Rates(NamedTuple):
     """Cycles for each unit of work, fitted to times on an H100."""
 
-    mma: float = 6.5
-    matrix: float = 1.0
-    copy_shared: float = 5.0
-    output: float = 6.0
-    store: float = 6.0
-    copy: float = 10.0
-    repack: float = 12.0
-    strip: float = 60.0
-    turn: float = 60.0
-    serial: float = 2.5
-    barrier: float = 300.0
-    byte: float = 0.08
-    loaded_byte: float = 0.025
-    read_run: float = 8.0
-    write_run: float = 8.0
-    latency: float = 1500.0
-    filter_byte: float = 0.04
-    sum_byte: float = 0.1
-    part: float = 3.0
-    fill: float = 0.7
-    launch: float = 3500.0
-    sum_launch: float = 3000.0
-    overlap: float = 3.0
+    mma: float = 7.57
+    matrix: float = 0.913
+    copy_shared: float = 3.3
+    output: float = 18.4
+    store: float = 5.36
+    copy: float = 3.77
+    repack: float = 41.2
+    strip: float = 20.1
+    turn: float = 118.0
+    serial: float = 1.49
+    barrier: float = 510.0
+    byte: float = 0.0812
+    loaded_byte: float = 0.0282
+    read_run: float = 3.87
+    write_run: float = 0.919
+    latency: float = 1710.0
+    filter_byte: float = 0.057
+    sum_byte: float = 0.0477
+    part: float = 2.67
+    fill: float = 0.498
+    launch: float = 6570.0
+    sum_launch: float = 2130.0
+    overlap: float = 2.69
+    streaming: float = 8.36
+    blocked_byte: float = 0.0119
+    split_sector: float = 0.387
+    serial_mma: float = 2.29
+    loader: float = 2.47
+    first_byte: float = 0.00937
+
+
+_FITTED = Rates()
 
 
 def _loading(box: Box, channels: int) -> tuple[float, float, float]:
@@ -91,28 +102,55 @@ def work(gather: Gather, device: Device, tiling: Tiling) -> Work:
         filters = filter_bytes(gather, team) * (1 if problem.w.shape[1] % 8 == 0 else 3)
         if team.warps * team.channel_blocks > 1:
             write_run = 16 * tiles // gather.across.phases if gather.groups > 1 else 16 * tiles
+    pixel, written = 2 * gather.target_channels, 0 if tiling.target else problem.output_view.numel
+    ragged = written * (write_run < min(pixel, 1024) and (write_run % 32 or pixel % 32) > 0)
+    ragged += problem.x.numel // 4 * (read_run < 1024 and (read_run % 32 or gather.source_channels % 16) > 0)
     blocks = ceil_div(tiling.walkers * team.channel_blocks, device.processors)
     return Work(
-        *(turns, blocks, tiling.threads // 32, schedule.stages, ceil_div(tiling.shape.strips, schedule.teams)),
+        *(
+            turns,
+            blocks,
+            tiling.workers,
+            schedule.loaders,
+            schedule.stages,
+            ceil_div(tiling.shape.strips, schedule.teams),
+        ),
         *(mmas, matrices, outputs, stores, copies, repacks, loaded),
         2 * (problem.x.numel + problem.y.numel) / device.processors,
-        *(read_run, write_run, filters, tiling.walkers if tiling.target else 0),
+        *(
+            read_run,
+            write_run,
+            ragged / (problem.x.numel + problem.y.numel),
+            filters,
+            tiling.walkers if tiling.target else 0,
+        ),
     )
 
 
-def cycles(w: Work, r: Rates = Rates()) -> float:
+def cycles(w: Work, r: Rates = _FITTED) -> float:
     """The units of a processor work side by side, imperfectly: a norm of their times stands for the longest."""
-    per_scheduler, p = -(-w.blocks * w.warps // 4), r.overlap
+    alone, per_scheduler = w.loaders == 0, -(-w.blocks * w.warps // 4)
     strip = w.mmas + w.matrices / 3 + r.output * w.outputs + r.store * w.stores + r.strip
-    instructions = w.strips * strip + (r.copy * w.copies + r.repack * w.repacks) / w.warps + r.turn
+    working, feeding = w.strips * strip + r.turn, r.copy * w.copies + r.repack * w.repacks
+
+    # One turn of all resident blocks. Without loaders, workers also wait while their copies queue up.
     tensor = per_scheduler * w.strips * w.mmas * r.mma
     shared = w.blocks * (w.warps * w.strips * w.matrices * r.matrix + r.copy_shared * (w.copies + w.repacks))
-    serial = r.serial * instructions + w.strips * w.mmas * r.mma + r.barrier
-    turn = (tensor**p + shared**p + (per_scheduler * instructions) ** p + serial**p) ** (1 / p)
-    memory = w.memory * r.byte * (1 + r.read_run / w.read_run + r.write_run / w.write_run)
-    loading = w.blocks * w.loaded * r.loaded_byte
+    issue = per_scheduler * working + w.blocks * feeding / 4
+    worker = r.serial * working + w.strips * w.mmas * r.serial_mma + r.barrier
+    loader = r.loader * feeding / (w.loaders + alone * w.warps)
+    turn = _norm(r.overlap, tensor, shared, issue, worker + alone * loader, (1 - alone) * loader)
+    turn += alone * w.loaded * r.blocked_byte
+
+    scatter = r.read_run / w.read_run + r.write_run / w.write_run + r.split_sector * w.split_sectors
+    memory, loading = w.memory * r.byte * (1 + scatter), w.blocks * w.loaded * r.loaded_byte
     waiting = (r.latency + loading) / (w.stages - 1)
-    steady = ((w.turns * turn) ** p + memory**p + (w.turns * loading) ** p + (w.turns * waiting) ** p) ** (1 / p)
-    summing = (w.parts > 0) * (r.sum_launch + r.part * w.parts + w.blocks * w.filters * (r.sum_byte - r.filter_byte))
-    ends = r.fill / (1 / turn + w.turns / memory) + w.blocks * w.filters * r.filter_byte
-    return r.launch + steady + ends + summing
+    steady = _norm(r.streaming, w.turns * turn, memory, w.turns * loading, w.turns * waiting)
+
+    ends = r.fill / (1 / turn + w.turns / memory) + alone * w.blocks * w.loaded * (w.stages - 2) * r.first_byte
+    if_weights = r.sum_launch + r.part * w.parts + w.blocks * w.filters * r.sum_byte
+    return r.launch + steady + ends + (w.parts > 0) * if_weights + (w.parts == 0) * w.blocks * w.filters * r.filter_byte
+
+
+def _norm(power: float, *times: float) -> float:
+    return sum(time**power for time in times) ** (1 / power)

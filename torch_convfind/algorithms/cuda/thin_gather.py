@@ -70,8 +70,9 @@ class Box(NamedTuple):
     def stage_bytes(self) -> int:
         return self.images * (self.rows * self.raw_pitch or self.image_pitch)
 
-    def ring_bytes(self, stages: int) -> int:
-        return stages * self.stage_bytes + (self.images * self.image_pitch if self.raw_pitch else 0)
+    def ring_bytes(self, stages: int, loaders: int) -> int:
+        repacked = (2 if loaders else 1) if self.raw_pitch else 0
+        return stages * self.stage_bytes + repacked * self.images * self.image_pitch
 
     def constants(self, prefix: str) -> Constants:
         names = ("rows", "cols", "row_pitch", "image_pitch", "raw_pitch")

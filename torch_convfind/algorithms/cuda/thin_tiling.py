@@ -34,6 +34,7 @@ class Schedule(NamedTuple):
     teams: int
     strips: int  # for each team in one tile
     stages: int
+    loaders: int  # warps that only copy and repack
 
 
 class Team(NamedTuple):
@@ -68,11 +69,15 @@ class Tiling(NamedTuple):
     shape: Shape
     source: Box
     target: Box | None  # dy's, in backward-weights
-    threads: int
+    workers: int  # warps that multiply
     shared_bytes: int
     blocks_per_processor: int
     walkers: int  # blocks that share the tiles of the same channels
     tile_count: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.workers + self.schedule.loaders)
 
     @property
     def config(self) -> dict[str, int]:
@@ -94,7 +99,7 @@ def _registers(gather: Gather, split: Split, rows: int) -> int:
     """An upper estimate, from ptxas's reports."""
     problem, sums = gather.problem, sum_registers(gather, split, rows)
     if problem.direction == "bwd_weights":
-        return sums + (2 * gather.down.reach + 1) * split.chunks + 3 * split.tiles + 40
+        return sums + (min(2 * gather.down.reach, 10) + 1) * split.chunks + 3 * split.tiles + 40
     tiles, vector = split.warp_groups * split.tiles, gather.store_vector
     turns = ceil_div(min(8 * tiles, gather.across.phases * gather.target_channels), 2 * vector)
     epilogue = tiles * (4 * problem.has("statistics") + 2 * problem.has("residual"))
@@ -103,29 +108,33 @@ def _registers(gather: Gather, split: Split, rows: int) -> int:
 
 def tile(gather: Gather, device: Device, team: Team, schedule: Schedule) -> Tiling | None:
     """None if the block does not fit on a processor."""
-    split, (rows, teams, strips, stages), warps = team.split, schedule, team.warps * schedule.teams
+    split, (rows, teams, strips, stages, loaders), warps = team.split, schedule, team.warps * schedule.teams
     # Each of a processor's four schedulers has 512 registers a lane.
-    resident_warps = 4 * min(12, 64 // ceil_div(_registers(gather, split, rows), 8))
-    if warps > resident_warps or _registers(gather, split, rows) > 248:
+    registers = _registers(gather, split, rows)
+    resident_warps = 4 * min(12, 64 // ceil_div(registers, 8))
+    if warps + loaders > resident_warps or registers > 256:
         return None
     weights = gather.problem.direction == "bwd_weights"
     if weights:
         fixed, least = 0, warps * sum_registers(gather, split, rows) * 128 * (teams > 1)
     else:
-        tiles, affine = split.warp_groups * split.tiles, "bias" in gather.problem.inputs or gather.problem.has("batch_norm")
+        tiles, affine = (
+            split.warp_groups * split.tiles,
+            "bias" in gather.problem.inputs or gather.problem.has("batch_norm"),
+        )
         fixed, least = filter_bytes(gather, team) + warps * (tiles | 1) * 256 + affine * team.warps * tiles * 64, 0
     for shape in gather.shapes(rows, teams * strips):
         source = gather.source_box(shape, split.block_groups * team.depth, split.fold)
         target = gather.target_box(shape, split.block_groups * team.block_tiles) if weights else None
-        shared = max(least, fixed + source.ring_bytes(stages) + (target.ring_bytes(stages) if target else 0))
+        shared = max(least, fixed + sum(box.ring_bytes(stages, loaders) for box in (source, target) if box))
         if shared <= device.shared_bytes:
             # The system keeps 1 KiB for each block.
-            blocks = min(resident_warps // warps, (device.shared_bytes + 1024) // (shared + 1024), 8)
+            blocks = min(resident_warps // (warps + loaders), (device.shared_bytes + 1024) // (shared + 1024), 8)
             images, down, across = gather.tile_counts(shape)
             count = images * down * across
             walkers = min(count, max(1, blocks * device.processors // team.channel_blocks))
             walkers = ceil_div(count, ceil_div(count, walkers)) if weights else walkers
-            return Tiling(team, schedule, shape, source, target, 32 * warps, shared, blocks, walkers, count)
+            return Tiling(team, schedule, shape, source, target, warps, shared, blocks, walkers, count)
     return None
 
 
@@ -137,11 +146,11 @@ def _parts(total: int, most: int, counts: tuple[int, ...] = (1, 2, 3, 4, 6, 8)) 
 def _reductions(gather: Gather) -> Iterator[tuple[int, int]]:
     """The choices of `fold` and `passes`."""
     depth, across = gather.depth(0, 1), gather.across
-    if gather.groups == 1 and across.dilation == 1 and gather.chunks(1, 1) < gather.chunks(0, 1):
-        if gather.depth(1, 1) <= _MOST_REPACKED_CHUNKS:
-            yield 1, 1
-            if gather.source_channels <= 4:
-                return
+    foldable = gather.groups == 1 and across.dilation == 1 and gather.depth(1, 1) <= _MOST_REPACKED_CHUNKS
+    if foldable and gather.chunks(1, 1) < gather.chunks(0, 1):
+        yield 1, 1
+        if gather.source_channels <= 4:
+            return
     if gather.source_channels % 2:
         if gather.groups == 1 and depth <= _MOST_REPACKED_CHUNKS:
             yield 0, 1
@@ -187,13 +196,14 @@ def _splits(gather: Gather) -> Iterator[Split]:
 def _schedules(gather: Gather, team: Team) -> Iterator[Schedule]:
     split, weights = team.split, gather.problem.direction == "bwd_weights"
     row_mmas = gather.down.taps * split.chunks * split.tiles * split.warp_groups // 2
-    counts = sorted({max(1, warps // team.warps) for warps in (4, 7, 8, 16)})
+    counts = sorted({max(1, warps // team.warps) for warps in (4, 7, 8, 12, 16)})
     for rows in (4, 2, 7, 1) if gather.size[0] % 7 == 0 else (4, 2, 8, 1):
         if rows * row_mmas > _MOST_UNROLLED_MMAS or (not weights and sum_registers(gather, split, rows) > 128):
             continue
-        for teams, strips in itertools.product(counts, (1, 2, 4) if weights or split.passes == 1 else (1,)):
+        for teams, strips in itertools.product(counts, (1, 2) if weights or split.passes == 1 else (1,)):
             if team.warps * teams <= _MOST_WARPS:
-                yield from (Schedule(rows, teams, strips, stages) for stages in (2, 3))
+                for stages, loaders in itertools.product((2, 3), (0, 2, 4)):
+                    yield Schedule(rows, teams, strips, stages, loaders)
 
 
 def tilings(gather: Gather, device: Device) -> Iterator[Tiling]:
