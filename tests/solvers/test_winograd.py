@@ -11,7 +11,7 @@ from torch_convfind.core.view import View
 
 from ..harness import EPILOGUES, HALVES, HAS_GPU, assert_compiles_cleanly, seeded, verify
 
-TARGETS = pytest.mark.parametrize("target", ["cuda"])
+TARGETS = pytest.mark.parametrize("target", ["cpu", "cuda"])
 EACH_DIRECTION = pytest.mark.parametrize("direction", DIRECTIONS)
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
 

@@ -20,6 +20,7 @@ from ..runtime.executable import Executable
 from .adapters.adapted import Adapted
 from .aten import Aten
 from .aten_fused import AtenCudnn, AtenPointwise
+from .cpu.direct import CpuDense, CpuDepthwise, CpuGrouped
 from .cuda.depthwise_planes import DepthwisePlanes
 from .cuda.depthwise_rows import DepthwiseRows
 from .cuda.depthwise_toeplitz import DepthwiseToeplitz
@@ -43,6 +44,9 @@ TUNED: tuple[Solver, ...] = (
     DepthwiseToeplitz(),
     DepthwisePlanes(),
     DepthwiseRows(),
+    CpuDepthwise(),
+    CpuGrouped(),
+    CpuDense(),
 )
 
 ENTRY_POINT_GROUP = "torch_convfind.solvers"

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import ModuleType
 
 from ..core.device import Device
 from ..core.plan import Plan
 from ..core.problem import Problem
 from ..core.solver import Config, Solver
+from .cpu import winograd as on_cpu
 from .cuda import winograd as on_gpu
+
+
+def _on(device: Device) -> ModuleType:
+    return on_gpu if device.type == "cuda" else on_cpu
 
 
 class Winograd(Solver):
@@ -18,15 +24,15 @@ class Winograd(Solver):
 
     def declines(self, problem: Problem, device: Device) -> str | None:
         g = problem.geometry
-        if problem.w.shape[2:] != (3, 3) or g.stride != (1, 1) or g.dilation != (1, 1) or g.groups != 1:
-            return "it takes only 3x3 filters at stride 1, without dilation or groups"
-        return on_gpu.declines(problem, device)
+        if problem.w.shape[2:] != (3, 3) or g.stride != (1, 1) or g.dilation != (1, 1):
+            return "it takes only 3x3 filters at stride 1 and without dilation"
+        return _on(device).declines(problem, device)
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
-        return on_gpu.configs()
+        return _on(device).configs(problem)
 
     def least_time_us(self, problem: Problem, device: Device) -> float:
-        return on_gpu.least_time_us(problem, device)
+        return _on(device).least_time_us(problem, device)
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
-        return on_gpu.plan(problem, device, config)
+        return _on(device).plan(problem, device, config)

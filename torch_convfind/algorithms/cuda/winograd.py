@@ -41,6 +41,8 @@ class _Matrices(NamedTuple):
 def declines(problem: Problem, device: Device) -> str | None:
     if device.arch < 80:
         return "it needs a GPU of compute capability 8.0 or later"
+    if problem.geometry.groups > 1:
+        return "on the GPU it takes no groups"
     if problem.dtype != torch.float32:
         return "on the GPU it takes only fp32: 16-bit transforms are not accurate enough"
     if max(max(view.span, view.numel, *view.strides) for view in problem.views.values()) >= 1 << 31:
@@ -50,7 +52,7 @@ def declines(problem: Problem, device: Device) -> str | None:
     return "it computes no statistics" if problem.has("statistics") else None
 
 
-def configs() -> Iterator[Config]:
+def configs(problem: Problem) -> Iterator[Config]:
     for scratch_mib in (1024, 64, 8, 1):
         for tile, columns in ((4, 128), (4, 64), (2, 128)):
             yield {"tile": tile, "columns": columns, "scratch_mib": scratch_mib}

@@ -1,0 +1,95 @@
+"""The register-blocked CPU solvers. They share one kernel, and differ in how they cut a problem up."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable
+
+from ...core.device import Device
+from ...core.plan import Plan, ceil_div
+from ...core.problem import Problem
+from ...core.solver import Config, Solver
+from . import blocked
+from .blocked import LANES, Box, Shape, evenly
+
+
+class _Blocked(Solver):
+    """A config gives the most `pixels` and target `channels` in a task, and the `depth` of one product."""
+
+    adaptable = True
+    shortlist = 2
+
+    @abstractmethod
+    def mismatch(self, shape: Shape) -> str | None:
+        """Why the problem is another of these solvers', if it is."""
+
+    def declines(self, problem: Problem, device: Device) -> str | None:
+        if reason := blocked.declines(problem, device) or self.mismatch(Shape(problem)):
+            return reason
+        shape = Shape(blocked.simplified(problem))
+        if shape.staged_pixels(self.box(shape, 64)) * LANES * shape.item > blocked.MOST_STAGED_BYTES:
+            return "its filter covers more of the image than a cache holds"
+        if problem.direction == "bwd_data" and problem.geometry.stride[0] * problem.geometry.stride[1] > 4096:
+            return "its strides leave more than 4096 phases"
+        return None
+
+    def least_time_us(self, problem: Problem, device: Device) -> float:
+        return blocked.least_time_us(problem, device)
+
+    @staticmethod
+    def box(shape: Shape, pixels: int) -> Box:
+        problem = shape.problem
+        if problem.direction != "bwd_data":
+            return shape.box(pixels, least_rows=min(8, 2 * problem.w.shape[2] - 2))
+        return shape.box(pixels, problem.geometry.stride, min(8, 2 * problem.w.shape[2] - 2))
+
+    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        shape, pixels = Shape(blocked.simplified(problem)), config["pixels"]
+        while shape.staged_pixels(box := self.box(shape, pixels)) * LANES * shape.item > blocked.MOST_STAGED_BYTES:
+            pixels = max(64, pixels // 2)
+        affordable = blocked.MOST_STAGED_BYTES // (shape.staged_pixels(box) * shape.item)
+        if shape.lanewise:
+            sources = targets = evenly(shape.target.shape[1], min(config["channels"], affordable), LANES)
+        else:
+            targets = evenly(shape.target.shape[1], config["channels"], 2 * LANES)
+            while targets > 64 and shape.boxes(box) * ceil_div(shape.target.shape[1], targets) < blocked.TASKS:
+                targets = evenly(shape.target.shape[1], targets // 2, 2 * LANES)
+            most = config["depth"] // shape.taps if problem.geometry.groups == 1 else config["channels"]
+            sources = evenly(shape.sources_of(targets), min(most, affordable), LANES)
+            sources = min(sources, shape.source.shape[1])
+        parts = shape.parts(box, sources, targets, least_pixels=256)
+        return blocked.plan("blocked_direct", shape, box, sources, targets, parts, shape.reach * shape.taps)
+
+
+class CpuDense(_Blocked):
+    name = "cpu_dense"
+
+    def mismatch(self, shape: Shape) -> str | None:
+        return "it takes no groups" if shape.problem.geometry.groups > 1 or shape.lanewise else None
+
+    def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
+        sizes = [(256, 128, 288), (128, 256, 288), (512, 64, 288), (256, 256, 144), (256, 64, 576)]
+        return [{"pixels": pixels, "channels": channels, "depth": depth} for pixels, channels, depth in sizes]
+
+
+class CpuGrouped(_Blocked):
+    name = "cpu_grouped"
+
+    def mismatch(self, shape: Shape) -> str | None:
+        if shape.problem.geometry.groups == 1 or shape.lanewise:
+            return "it takes only groups of several channels"
+        return None
+
+    def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
+        return [{"pixels": pixels, "channels": channels} for pixels, channels in ((256, 64), (1024, 32), (256, 128))]
+
+
+class CpuDepthwise(_Blocked):
+    name = "cpu_depthwise"
+
+    def mismatch(self, shape: Shape) -> str | None:
+        return None if shape.lanewise else "it takes only groups of one channel"
+
+    def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
+        sizes = [(1024, 8), (4096, 8), (512, 16)] if Shape(problem).planar else [(256, 128), (1024, 32), (512, 64)]
+        return [{"pixels": pixels, "channels": channels} for pixels, channels in sizes]
