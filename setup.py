@@ -12,7 +12,14 @@ import pybind11
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
-FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-ffp-contract=fast", "-Wall", "-Wextra"]
+FLAGS = ["-std=c++17", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-Wall", "-Wextra"]
+# These let loops with comparisons and multiply-adds be vectorised. They keep NaN, Inf and the order of sums.
+FLAGS += ["-ffp-contract=fast", "-fno-trapping-math", "-fno-math-errno"]
+
+
+def optimisation(source: str) -> str:
+    """The vector kernels need their loops unrolled to stay in registers. Elsewhere that only costs build time."""
+    return "-O3" if Path(source).name.startswith("build_") else "-O2"
 
 
 class NinjaBuild(build_ext):
@@ -32,11 +39,14 @@ class NinjaBuild(build_ext):
             path.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w") as file:
             rules = ninja.Writer(file, width=1 << 20)
-            rules.rule("compile", f"{command} -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+            rules.rule(
+                "compile", f"{command} $optimisation -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc"
+            )
             rules.rule("link", f"{command} -shared $in -o $out")
             objects = [f"{source.replace('/', '_')}.o" for source in extension.sources]
             for source, compiled in zip(extension.sources, objects, strict=True):
-                rules.build(compiled, "compile", str(Path(source).resolve()).replace("$", "$$"))
+                escaped = str(Path(source).resolve()).replace("$", "$$")
+                rules.build(compiled, "compile", escaped, variables={"optimisation": optimisation(source)})
             rules.build(str(target.resolve()).replace("$", "$$"), "link", objects)
         subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=True)
 

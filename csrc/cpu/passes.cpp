@@ -1,20 +1,26 @@
-// The CPU's equivalents of csrc/cuda/passes: the same parameters and arithmetic, in plain loops.
+// The CPU's equivalents of csrc/cuda/passes: the same parameters and arithmetic.
 //
-// A tensor is cut into runs that are contiguous and belong to one sample: a pixel's channels, or if it is planar one
-// channel's image. The number of parts depends on the shape alone, so sums do not change with the thread count.
+// A task is a part of the tensor, or if it is planar one channel of a part. It lays the channels' coefficients out as
+// tables that repeat as the tensor does, so that one flat loop serves both layouts and any number of channels. The
+// number of parts depends on the shape alone, so sums do not change with the thread count.
+#include "cpu/passes.h"
+
 #include <algorithm>
-#include <type_traits>
+#include <array>
+#include <limits>
+#include <numeric>
 #include <vector>
 
+#include "cpu/blocked/arena.h"
+#include "cpu/dtype.h"
 #include "cpu/kernels.h"
-#include "passes/channel.cuh"
 
 namespace convfind {
 namespace {
 
 // What the GPU's kernels have as constants.
 struct Options {
-  int planar, activation, slope, wide_statistics, wide_norm;
+  int dtype, planar, activation, slope, wide_statistics, wide_norm;
 };
 
 template <class Shared>
@@ -23,232 +29,289 @@ struct CpuParams {
   Options options;
 };
 
-template <bool Planar>
-struct Run {
-  i64 start;
-  int length, sample, first_channel;
-  int channel(int i) const { return Planar ? first_channel : i; }
+constexpr i64 kLeastForThreads = 1 << 15;
+constexpr int kWidestVector = 8, kPieceValues = 1024, kMostTermsInFloat = 128;
+
+constexpr int kSlack = 80;  // after each table: pads the last vector, and keeps tables from lying 4 KiB apart
+
+enum Table { SCALES, SHIFTS, MEANS, SLOPES, OFFSETS, FIRSTS, SECONDS, TABLES };
+enum Buffer { X, RESIDUAL, GRAD, OUT, Z, ZEROS, BUFFERS };
+
+// One task's walk, with its tables and the buffers through which 16-bit values pass.
+template <class A>
+class Task {
+ public:
+  // Calls `body(task)` on each. `channels` are the first five tables, with one value a channel, or null.
+  static void for_each(const WalkParams& w, const Options& o, int threads, std::array<const A*, FIRSTS> channels,
+                       const std::function<void(Task&)>& body) {
+    const int unit = std::lcm(w.channels, w.channels < kPieceValues ? kWidestVector : 1);
+    const int period = o.planar ? std::min(128, w.rows_per_sample) : ceil_div(128, unit) * unit;
+    const int most = ceil_div(kPieceValues, period) * period, room = most + kSlack;
+    Arena arena;
+    const auto values = arena.add<A>(size_t(TABLES + BUFFERS) * room);
+    const auto totals = arena.add<double>(2 * w.channels);
+    threads = i64(w.rows) * w.channels < kLeastForThreads ? 1 : threads;
+    arena.run(i64(w.parts) * w.slices, threads, [&](i64 index, char* memory) {
+      Task task{w, o, index, period, most, room, values(memory), totals(memory)};
+      for (int i = 0; i < FIRSTS; ++i) task.fill(Table(i), channels[i]);
+      task.fill(FIRSTS, nullptr), task.fill(SECONDS, nullptr);
+      std::fill_n(task.buffer(ZEROS), std::min<i64>(most, i64(w.rows_per_sample) * task.width()), A(0));
+      std::fill_n(task.totals, 2 * task.width(), 0.);
+      body(task);
+    });
+  }
+
+  // Calls `body(piece, start)` on pieces that each lie within one sample.
+  template <class Body>
+  void for_pieces(const void* factors, const Body& body) {
+    const i64 part = index / w.slices, count = o.planar ? w.rows / w.rows_per_sample : w.rows;
+    const A none = std::numeric_limits<A>::quiet_NaN(), *zeros = buffer(ZEROS);
+    for (i64 i = count * part / w.parts, end = count * (part + 1) / w.parts, rows; i < end; i += rows) {
+      const i64 sample = o.planar ? i : i / w.rows_per_sample;
+      rows = o.planar ? 1 : std::min(end, (sample + 1) * w.rows_per_sample) - i;
+      const i64 start = o.planar ? (i * w.channels + index % w.slices) * w.rows_per_sample : i * w.channels;
+      const i64 length = o.planar ? w.rows_per_sample : rows * w.channels;
+      const A factor = factors ? *read(factors, sample, 1, Z) : 1;
+      for (i64 done = 0; done < length; done += most) {
+        body(Piece<A>{int(std::min<i64>(most, length - done)), period, zeros, zeros, zeros, zeros, buffer(OUT),
+                      table(SCALES), table(SHIFTS), table(MEANS), table(SLOPES), table(OFFSETS), table(FIRSTS),
+                      table(SECONDS), factor, none, none},
+             start + done);
+      }
+    }
+  }
+
+  const A* read(const void* tensor, i64 start, int count, Buffer through) const {
+    if (!tensor) return buffer(ZEROS);
+    if (o.dtype >= FP32) return static_cast<const A*>(tensor) + start;
+    with_type<A>(o.dtype, [&](auto zero) {
+      const auto* from = static_cast<const decltype(zero)*>(tensor) + start;
+      A* to = buffer(through);
+#pragma omp simd
+      for (int i = 0; i < count; ++i) to[i] = widen(from[i]);
+    });
+    return buffer(through);
+  }
+
+  // Where a loop can write values that `write` then delivers.
+  A* place(void* tensor, i64 start) const {
+    return tensor && o.dtype >= FP32 ? static_cast<A*>(tensor) + start : buffer(OUT);
+  }
+
+  void write(void* tensor, i64 start, const Piece<A>& piece) const {
+    if (!tensor || piece.out != buffer(OUT)) return;
+    with_type<A>(o.dtype, [&, from = piece.out, count = piece.count](auto zero) {
+      auto* to = static_cast<decltype(zero)*>(tensor) + start;
+#pragma omp simd
+      for (int i = 0; i < count; ++i) to[i] = narrow<decltype(zero)>(from[i]);
+    });
+  }
+
+  // To be called after each piece that was summed.
+  void count_terms(const Piece<A>& piece) {
+    if ((terms += ceil_div(piece.count, period)) >= kMostTermsInFloat) carry();
+  }
+
+  void write_sums(void* partial) {
+    carry();
+    std::copy_n(totals, 2 * width(), static_cast<A*>(partial) + index * 2 * width());
+  }
+
+  A* buffer(Buffer which) const { return values + (TABLES + which) * i64(room); }
+
+  const WalkParams& w;
+  const Options& o;
+  const i64 index;
+  const int period, most, room;
+  A* const values;
+  double* const totals;  // [channel][2]
+  int terms = 0;
+
+ private:
+  int width() const { return o.planar ? 1 : w.channels; }
+  A* table(Table which) const { return values + which * i64(room); }
+
+  void fill(Table which, const A* channels) const {
+    A* to = table(which);
+    if (!channels || o.planar) {
+      const A value = channels ? channels[index % w.slices] : 0;
+#pragma omp simd
+      for (int j = 0; j < period; ++j) to[j] = value;
+    } else {
+      for (int j = 0; j < period; j += w.channels) std::copy_n(channels, w.channels, to + j);
+    }
+  }
+
+  // Moves the sums on to double precision.
+  void carry() {
+    const A *first = table(FIRSTS), *second = table(SECONDS);
+    for (int c = 0; c < width(); ++c) {
+      double first_sum = 0, second_sum = 0;
+      for (int j = c; j < period; j += width()) first_sum += first[j], second_sum += second[j];
+      totals[2 * c] += first_sum, totals[2 * c + 1] += second_sum;
+    }
+    fill(FIRSTS, nullptr), fill(SECONDS, nullptr), terms = 0;
+  }
 };
 
-constexpr i64 kLeastForThreads = 1 << 15;
-
-// Calls `body(run)` on each run of one task: a part, or if planar one channel of a part.
-template <bool Planar, class Body>
-void for_runs(const WalkParams& w, i64 task, const Body& body) {
-  const i64 part = task / w.slices, count = Planar ? w.rows / w.rows_per_sample : w.rows;
-  const int c = task % w.slices;
-  for (i64 i = count * part / w.parts, end = count * (part + 1) / w.parts; i < end; ++i) {
-    if constexpr (Planar)
-      body(Run<true>{(i * w.channels + c) * w.rows_per_sample, w.rows_per_sample, int(i), c});
-    else
-      body(Run<false>{i * w.channels, w.channels, int(i) / w.rows_per_sample, 0});
-  }
+// Gives the piece the activation's bounds, if the activation is no more than that.
+template <class A>
+bool is_bounds(Piece<A>& piece, int activation, double a, double b) {
+  if (activation == RELU) piece.low = 0;
+  if (activation == CLAMP) piece.low = A(a), piece.high = A(b);
+  return activation == IDENTITY || activation == RELU || activation == CLAMP;
 }
 
-// Calls `body(task, planar, activation)` on every task. The common float cases get the last two as constants.
-template <class T, class Body>
-void for_tasks(const WalkParams& w, const Options& o, int threads, const Body& body) {
-  parallel_for(i64(w.parts) * w.slices, i64(w.rows) * w.channels < kLeastForThreads ? 1 : threads, [&](i64 task) {
-    const auto with = [&](auto kind) {
-      o.planar ? body(task, std::true_type{}, kind) : body(task, std::false_type{}, kind);
-    };
-    if constexpr (is_same<T, float>) {
-      if (o.activation == IDENTITY) return with(std::integral_constant<int, IDENTITY>{});
-      if (o.activation == RELU) return with(std::integral_constant<int, RELU>{});
-    }
-    with(o.activation);
-  });
+void will_fill(void* tensor, const WalkParams& w, const Options& o) {
+  if (tensor) prefer_huge_pages(tensor, i64(w.rows) * w.channels * bytes_of(o.dtype));
 }
 
-// Sums the two terms that `terms(run)(i, first, second)` gives for each value, into partial[part][channel][2].
-template <class A, bool Planar, class Terms>
-void sum_task(const WalkParams& w, i64 task, void* partial, const Terms& terms) {
-  const int width = Planar ? 1 : w.channels;
-  std::vector<double> firsts(width), seconds(width);
-  for_runs<Planar>(w, task, [&](const Run<Planar> run) {
-    const auto term = terms(run);
-    double first_sum = 0, second_sum = 0, *all_firsts = firsts.data(), *all_seconds = seconds.data();
-#pragma omp simd reduction(+ : first_sum, second_sum)
-    for (int i = 0; i < run.length; ++i) {
-      A first, second;
-      term(i, first, second);
-      (Planar ? first_sum : all_firsts[i]) += first, (Planar ? second_sum : all_seconds[i]) += second;
-    }
-    firsts[0] += first_sum, seconds[0] += second_sum;
-  });
-  A* to = static_cast<A*>(partial) + task * width * 2;
-  for (int c = 0; c < width; ++c) to[2 * c] = A(firsts[c]), to[2 * c + 1] = A(seconds[c]);
-}
-
-template <class T>
-Accumulator<T> factor_of(const void* factors, int sample) {
-  return factors ? widen(static_cast<const T*>(factors)[sample]) : 1;
-}
-
-template <class T>
+template <class A>
 struct Pointwise {
-  using A = Accumulator<T>;
   using Params = CpuParams<PointwiseParams>;
 
   static void run(const Params& params, int threads) {
-    const auto& [p, o] = params;
+    const PointwiseParams& p = params.shared;
+    const Options& o = params.options;
     const int channels = p.walk.channels;
     std::vector<A> scales(channels), shifts(channels);
-    for (int c = 0; c < channels; ++c) {
-      const auto use = [&, &p = p](const auto& channel) {
-        scales[c] = channel.scale, shifts[c] = channel.shift;
-        channel.publish(p.channel, c, channels);
-      };
-      if (o.wide_norm)
-        use(Channel<T, A, A>(p.channel, c));
-      else if (o.wide_statistics)
-        use(Channel<T, A, T>(p.channel, c));
-      else
-        use(Channel<T, T, T>(p.channel, c));
-    }
-    for_tasks<T>(p.walk, o, threads, [&, &p = p](i64 task, auto planar, auto kind) {
-      const A a = A(p.a), b = A(p.b), *scale = scales.data(), *shift = shifts.data();
-      for_runs<decltype(planar)::value>(p.walk, task, [&](const auto run) {
-        const T* x = static_cast<const T*>(p.x) + run.start;
-        T* out = static_cast<T*>(p.out) + run.start;
-        const A factor = factor_of<T>(p.factors, run.sample);
-        const auto loop = [=](const auto residual) {
-#pragma omp simd
-          for (int i = 0; i < run.length; ++i) {
-            const A z = (widen(x[i]) * scale[run.channel(i)] + shift[run.channel(i)]) * factor + residual(i);
-            out[i] = narrow<T>(activate(kind, z, a, b));
-          }
+    with_type<A>(o.dtype, [&](auto zero) {
+      using T = decltype(zero);
+      for (int c = 0; c < channels; ++c) {
+        const auto use = [&](const auto& channel) {
+          scales[c] = channel.scale, shifts[c] = channel.shift;
+          channel.publish(p.channel, c, channels);
         };
-        if (const T* residual = static_cast<const T*>(p.residual))
-          loop([=](int i) { return widen(residual[run.start + i]); });
+        if (o.wide_norm)
+          use(Channel<T, A, A>(p.channel, c));
+        else if (o.wide_statistics)
+          use(Channel<T, A, T>(p.channel, c));
         else
-          loop([](int) { return A(0); });
+          use(Channel<T, T, T>(p.channel, c));
+      }
+    });
+    will_fill(p.out, p.walk, o);
+    Task<A>::for_each(p.walk, o, threads, {scales.data(), shifts.data()}, [&](Task<A>& task) {
+      task.for_pieces(p.factors, [&](Piece<A> piece, i64 start) {
+        piece.x = task.read(p.x, start, piece.count, X);
+        piece.residual = task.read(p.residual, start, piece.count, RESIDUAL);
+        const bool bounds = is_bounds(piece, o.activation, p.a, p.b);
+        if (bounds) piece.out = task.place(p.out, start);
+        pass_loops<A>->forward(piece);
+        if (!bounds) pass_loops<A>->activate(o.activation, piece.out, piece.count, A(p.a), A(p.b));
+        task.write(p.out, start, piece);
       });
     });
   }
 };
 
-template <class T>
+template <class A>
 struct Statistics {
-  using A = Accumulator<T>;
   using Params = CpuParams<StatisticsParams>;
 
   static void run(const Params& params, int threads) {
     const StatisticsParams& p = params.shared;
-    const T* x = static_cast<const T*>(p.x);
-    for_tasks<T>(p.walk, params.options, threads, [&](i64 task, auto planar, auto) {
-      const i64 pivot_stride = planar ? p.walk.rows_per_sample : 1;
-      sum_task<A, decltype(planar)::value>(p.walk, task, p.partial, [&](const auto run) {
-        return [=](int i, A& first, A& second) {
-          first = widen(x[run.start + i]) - widen(x[run.channel(i) * (decltype(planar)::value ? pivot_stride : 1)]);
-          second = first * first;
-        };
+    std::vector<A> pivots(p.walk.channels);
+    with_type<A>(params.options.dtype, [&](auto zero) {
+      const i64 stride = params.options.planar ? p.walk.rows_per_sample : 1;
+      for (int c = 0; c < p.walk.channels; ++c) pivots[c] = widen(static_cast<const decltype(zero)*>(p.x)[c * stride]);
+    });
+    Task<A>::for_each(p.walk, params.options, threads, {nullptr, nullptr, pivots.data()}, [&](Task<A>& task) {
+      task.for_pieces(nullptr, [&](Piece<A> piece, i64 start) {
+        piece.x = task.read(p.x, start, piece.count, X);
+        pass_loops<A>->moments(piece);
+        task.count_terms(piece);
       });
+      task.write_sums(p.partial);
     });
   }
 };
 
-// Goes back through the activation. What is absent reads as `grad`, or as a table of zeros, and is then not used.
-template <class T>
-struct Backward {
-  using A = Accumulator<T>;
-  const T *grad, *x, *kept;
-  const A *scale, *shift, *mean;
-  A a, b;
-  bool from_output, adds_residual;
+template <class A>
+std::array<const A*, FIRSTS> backward_tables(const GradientParams& p, const void* corrections) {
+  const auto row = [&](const void* table, int index) {
+    return table ? static_cast<const A*>(table) + index * p.walk.channels : nullptr;
+  };
+  return {row(p.coefficients, SCALE), row(p.coefficients, SHIFT), row(p.coefficients, MEAN), row(corrections, 0),
+          row(corrections, 1)};
+}
 
-  Backward(const GradientParams& p, const Options& o, const A* zeros)
-      : grad(static_cast<const T*>(p.grad)),
-        x(p.x ? static_cast<const T*>(p.x) : grad),
-        kept(p.kept ? static_cast<const T*>(p.kept) : grad),
-        a(A(p.a)),
-        b(A(p.b)),
-        from_output(o.slope == FROM_OUTPUT),
-        adds_residual(o.slope == FROM_INPUTS && p.kept) {
-    const auto row = [&](int index) {
-      return p.coefficients ? static_cast<const A*>(p.coefficients) + index * p.walk.channels : zeros;
-    };
-    scale = row(SCALE), shift = row(SHIFT), mean = row(MEAN);
+// Reads a piece's operands. A gradient through bounds is left to the loop; any other is taken here.
+template <class A>
+void prepare_backward(const Task<A>& task, const GradientParams& p, Piece<A>& piece, i64 start) {
+  const Options& o = task.o;
+  piece.x = task.read(p.x, start, piece.count, X);
+  piece.grad = task.read(p.grad, start, piece.count, GRAD);
+  piece.residual = task.read(p.kept, start, piece.count, RESIDUAL);
+  A* z = task.buffer(Z);
+  if (o.slope == FROM_OUTPUT) {
+    for (int i = 0; i < piece.count; ++i) z[i] = gradient_from_output(o.activation, piece.grad[i], piece.residual[i]);
+  } else if (is_bounds(piece, o.activation, p.a, p.b)) {
+    return;
+  } else {
+    Piece<A> again = piece;
+    again.out = z;
+    pass_loops<A>->forward(again);
+    A* padded = task.buffer(GRAD);
+    if (piece.grad != padded) std::copy_n(piece.grad, piece.count, padded);
+    pass_loops<A>->differentiate(o.activation, z, padded, piece.count, A(p.a), A(p.b));
   }
+  piece.grad = z;
+}
 
-  template <class Kind>
-  A operator()(Kind kind, i64 at, int c, A factor) const {
-    const A g = widen(grad[at]), other = widen(kept[at]);
-    const A z = (widen(x[at]) * scale[c] + shift[c]) * factor + (adds_residual ? other : A(0));
-    if (kind == IDENTITY || kind == RELU) return gradient_from_input(kind, g, from_output ? other : z, a, b);
-    return from_output ? gradient_from_output(kind, g, other) : gradient_from_input(kind, g, z, a, b);
-  }
-};
-
-template <class T>
+template <class A>
 struct GradientSums {
-  using A = Accumulator<T>;
   using Params = CpuParams<GradientSumsParams>;
 
   static void run(const Params& params, int threads) {
     const GradientSumsParams& p = params.shared;
-    const std::vector<A> zeros(p.from.walk.channels);
-    const Backward<T> back(p.from, params.options, zeros.data());
-    for_tasks<T>(p.from.walk, params.options, threads, [&](i64 task, auto planar, auto kind) {
-      const auto sum = [&](const auto store) {
-        sum_task<A, decltype(planar)::value>(p.from.walk, task, p.partial, [&](const auto run) {
-          return [=, factor = factor_of<T>(p.from.factors, run.sample)](int i, A& first, A& second) {
-            const A g = back(kind, run.start + i, run.channel(i), factor);
-            store(run.start + i, g);
-            first = g * factor, second = first * (widen(back.x[run.start + i]) - back.mean[run.channel(i)]);
-          };
-        });
-      };
-      if (T* to = static_cast<T*>(p.g))
-        sum([to](i64 at, A g) { to[at] = narrow<T>(g); });
-      else
-        sum([](i64, A) {});
+    will_fill(p.g, p.from.walk, params.options);
+    Task<A>::for_each(p.from.walk, params.options, threads, backward_tables<A>(p.from, nullptr), [&](Task<A>& task) {
+      task.for_pieces(p.from.factors, [&](Piece<A> piece, i64 start) {
+        prepare_backward(task, p.from, piece, start);
+        piece.out = task.place(p.g, start);
+        pass_loops<A>->gradient_sums(piece);
+        task.write(p.g, start, piece);
+        task.count_terms(piece);
+      });
+      task.write_sums(p.partial);
     });
   }
 };
 
-template <class T>
+template <class A>
 struct Totals {
-  using A = Accumulator<T>;
   using Params = CpuParams<TotalsParams>;
 
   static void run(const Params& params, int) {
     const TotalsParams& p = params.shared;
-    for (int c = 0; c < p.channels; ++c) {
-      double first = 0, second = 0;
-      for (i64 part = 0; part < p.parts; ++part) {
-        const A* pair = static_cast<const A*>(p.partial) + (part * p.channels + c) * 2;
-        first += pair[0], second += pair[1];
-      }
-      params.options.wide_norm ? finish_channel<T, A>(p, c, first, second) : finish_channel<T, T>(p, c, first, second);
+    std::vector<double> sums(2 * p.channels);
+    for (i64 part = 0; part < p.parts; ++part) {
+      for (int i = 0; i < 2 * p.channels; ++i) sums[i] += static_cast<const A*>(p.partial)[part * 2 * p.channels + i];
     }
+    with_type<A>(params.options.dtype, [&](auto zero) {
+      using T = decltype(zero);
+      const auto finish = params.options.wide_norm ? finish_channel<T, A> : finish_channel<T, T>;
+      for (int c = 0; c < p.channels; ++c) finish(p, c, sums[2 * c], sums[2 * c + 1]);
+    });
   }
 };
 
-template <class T>
+template <class A>
 struct InputGradient {
-  using A = Accumulator<T>;
   using Params = CpuParams<InputGradientParams>;
 
   static void run(const Params& params, int threads) {
     const InputGradientParams& p = params.shared;
-    const WalkParams& w = p.from.walk;
-    const Backward<T> back(p.from, params.options, nullptr);
-    for_tasks<T>(w, params.options, threads, [&](i64 task, auto planar, auto kind) {
-      for_runs<decltype(planar)::value>(w, task, [&](const auto run) {
-        const A factor = factor_of<T>(p.from.factors, run.sample);
-        const auto loop = [=, to = static_cast<T*>(p.grad_x)](const auto correction) {
-#pragma omp simd
-          for (int i = 0; i < run.length; ++i) {
-            const int c = run.channel(i);
-            const i64 at = run.start + i;
-            to[at] = narrow<T>(back(kind, at, c, factor) * factor * back.scale[c] + correction(at, c));
-          }
-        };
-        if (const A* slope = static_cast<const A*>(p.corrections))
-          loop([=, offset = slope + w.channels](i64 at, int c) { return widen(back.x[at]) * slope[c] + offset[c]; });
-        else
-          loop([](i64, int) { return A(0); });
+    const auto tables = backward_tables<A>(p.from, p.corrections);
+    will_fill(p.grad_x, p.from.walk, params.options);
+    Task<A>::for_each(p.from.walk, params.options, threads, tables, [&](Task<A>& task) {
+      task.for_pieces(p.from.factors, [&](Piece<A> piece, i64 start) {
+        prepare_backward(task, p.from, piece, start);
+        if (p.corrections) piece.correlated = piece.x;
+        piece.out = task.place(p.grad_x, start);
+        pass_loops<A>->input_gradient(piece);
+        task.write(p.grad_x, start, piece);
       });
     });
   }
@@ -256,8 +319,7 @@ struct InputGradient {
 
 template <template <class> class Kernel>
 bool register_pass(const std::string& name) {
-  return register_cpu_kernel<Kernel<bf16>>(name + "_bf16") && register_cpu_kernel<Kernel<fp16>>(name + "_fp16") &&
-         register_cpu_kernel<Kernel<float>>(name + "_fp32") && register_cpu_kernel<Kernel<double>>(name + "_fp64");
+  return register_cpu_kernel<Kernel<float>>(name + "_fp32") && register_cpu_kernel<Kernel<double>>(name + "_fp64");
 }
 
 [[maybe_unused]] const bool kRegistered =

@@ -26,10 +26,10 @@ inline Vector logistic(Vector v) {
   }
 }
 
-// Applies the activation to `count` vectors.
+// Applies the activation to `count` values, in an array of whole vectors.
 inline void activate_all(int kind, Real* values, int count, Real a, Real b) {
   const auto each = [=](const auto function) {
-    for (Real* at = values; at < values + count * kLanes; at += kLanes) store(at, function(load(at)));
+    for (Real* at = values; at < values + count; at += kLanes) store(at, function(load(at)));
   };
   switch (kind) {
     case IDENTITY:
@@ -49,7 +49,29 @@ inline void activate_all(int kind, Real* values, int count, Real a, Real b) {
     case HARDSIGMOID:
       return each([=](Vector v) { return clamped(v + 3, 0, 6) * Real(1. / 6); });
     default:
-      for (int i = 0; i < count * kLanes; ++i) values[i] = activate(kind, values[i], a, b);
+      for (int i = 0; i < count; ++i) values[i] = activate(kind, values[i], a, b);
+  }
+}
+
+// Replaces each z by grad * activation'(z).
+inline void differentiate_all(int kind, Real* z, const Real* grad, int count, Real a, Real b) {
+  const auto each = [=](const auto function) {
+    for (int i = 0; i < count; i += kLanes) store(z + i, function(load(z + i), load(grad + i)));
+  };
+  switch (kind) {
+    case LEAKY_RELU:
+      return each([=](Vector v, Vector g) { return v > 0 ? g : a * g; });
+    case SILU:
+      return each([=](Vector v, Vector g) {
+        const Vector s = logistic(v);
+        return g * s * (1 + v * (1 - s));
+      });
+    case HARDSWISH:
+      return each([=](Vector v, Vector g) {
+        return v <= -3 ? Vector{} : v >= 3 ? g : g * (v * Real(1. / 3) + Real(0.5));
+      });
+    default:
+      for (int i = 0; i < count; ++i) z[i] = gradient_from_input(kind, grad[i], z[i], a, b);
   }
 }
 

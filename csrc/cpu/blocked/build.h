@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/blocked/direct.h"
+#include "cpu/blocked/pass_loops.h"
 #include "cpu/blocked/winograd.h"
 
 namespace convfind::BUILD {

@@ -21,7 +21,7 @@ constexpr int kVectorBytes = 32;
 #endif
 
 namespace convfind {
-const bool kRegistered = has_avx2() && register_build(BUILD::kKernels, "_fp32");
+const bool kRegistered = has_avx2() && register_build(BUILD::kKernels, "_fp32") && (pass_loops<float> = &BUILD::kLoops);
 }
 
 #endif

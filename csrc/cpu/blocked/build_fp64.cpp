@@ -10,5 +10,5 @@ constexpr int kVectorBytes = 16;
 #include "cpu/blocked/build.h"
 
 namespace convfind {
-const bool kRegistered = register_build(BUILD::kKernels, "_fp64");
+const bool kRegistered = register_build(BUILD::kKernels, "_fp64") && (pass_loops<double> = &BUILD::kLoops);
 }

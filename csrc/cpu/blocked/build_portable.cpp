@@ -10,6 +10,6 @@ constexpr int kVectorBytes = 16;
 #include "cpu/blocked/build.h"
 
 namespace convfind {
-const bool kRegistered =
-    register_build(BUILD::kKernels, "_fp32_portable") && !has_avx2() && register_build(BUILD::kKernels, "_fp32");
+const bool kRegistered = register_build(BUILD::kKernels, "_fp32_portable") && !has_avx2() &&
+                         register_build(BUILD::kKernels, "_fp32") && (pass_loops<float> = &BUILD::kLoops);
 }

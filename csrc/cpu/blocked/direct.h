@@ -10,56 +10,10 @@
 
 namespace convfind::BUILD {
 
-// The offset tables of a staged source.
-class Window {
- public:
-  explicit Window(const BlockedParams& p)
-      : down(p, 0), across(p, 1), plane(plane_for(p.box[0] * down.extent * across.extent)) {
-    const int channels = p.lanewise ? 1 : p.sources;
-    for (const Phase& h : down.phases) {
-      for (const Phase& w : across.phases) {
-        for (int c = 0; c < channels; ++c) {
-          for (int r = 0; r < h.taps; ++r) {
-            for (int s = 0; s < w.taps; ++s) {
-              const int row = h.first_offset + r * h.offset_step, column = w.first_offset + s * w.offset_step;
-              taps.push_back(lane_offset(c, plane) + (row * across.extent + column) * kLanes);
-            }
-          }
-        }
-      }
-    }
-  }
-
-  Box source_of(const Box& box) const {
-    return {{box.first[0], down.source_start(box.first[1]), across.source_start(box.first[2])},
-            {box.sizes[0], down.extent, across.extent}};
-  }
-
-  // For each pixel of a phase of `box`, where its window lies in the source, and where it lies in the target.
-  int list_pixels(const Box& box, const Phase& h, const Phase& w, int* in_source, int* in_target) const {
-    int count = 0;
-    for (int image = 0; image < box.sizes[0]; ++image) {
-      for (int row = h.start, i = 0; row < box.sizes[1]; row += down.target_step, i += down.source_step) {
-        int from = (image * down.extent + i) * across.extent * kLanes;
-        const int line = (image * box.sizes[1] + row) * box.sizes[2];
-        for (int column = w.start; column < box.sizes[2]; column += across.target_step, ++count) {
-          in_source[count] = from, in_target[count] = (line + column) * kLanes;
-          from += across.source_step * kLanes;
-        }
-      }
-    }
-    return count;
-  }
-
-  const Axis down, across;
-  const int plane;
-  std::vector<int> taps;  // [phase][channel][tap]
-};
-
 // Forward and backward-data.
 inline void convolve(const BlockedParams& p, int threads) {
   const Tiling tiling(p);
-  const Window window(p);
+  const Window window(p, kLanes, plane_for);
   const Output output(p);
 
   // Pack the filters: [vector][phase][source channel][tap].
@@ -74,31 +28,22 @@ inline void convolve(const BlockedParams& p, int threads) {
     }
   });
 
-  const int pixels = p.box[0] * p.box[1] * p.box[2], plane = plane_for(pixels);
-  const int phases = window.down.phases.size() * window.across.phases.size();
+  const int plane = plane_for(p.box[0] * p.box[1] * p.box[2]);
   Arena arena;
   const auto staged = arena.add<Real>(vectors_for(p.sources) * window.plane);
   const auto summed = arena.add<Real>(vectors_for(p.targets) * plane);
   const auto spare = arena.add<Real>(p.epilogue.residual ? vectors_for(p.targets) * plane : 0);
-  const auto from = arena.add<int>(pixels), to = arena.add<int>(pixels), counts = arena.add<int>(phases + 1);
   arena.run(tiling.boxes() * tiling.slices(), threads, [&](i64 task, char* memory) {
     const Box box = tiling.box(task / tiling.slices());
     const Range slice = tiling.slice(task % tiling.slices()), sources = tiling.sources_of(slice);
     const Block source{staged(memory), window.plane}, sums{summed(memory), plane};
-    int* start = counts(memory);
-    *start = 0;
-    for (const Phase& h : window.down.phases) {
-      for (const Phase& w : window.across.phases) {
-        start[1] = *start + window.list_pixels(box, h, w, from(memory) + *start, to(memory) + *start);
-        ++start;
-      }
-    }
+    const Window::Pixels& pixels = window.pixels_of(box);
 
     for (int begin = sources.begin; begin < sources.end; begin += p.sources) {
       const Range block = sources.within({begin, begin + p.sources});
       gather(p.source(), window.source_of(box), block, source);
       for_panels(p, tiling, slice, block, [&](const Panel& panel) {
-        const int* first = counts(memory);
+        const int* first = pixels.starts.data();
         const int v = (panel.target - slice.begin) / kLanes, skipped = panel.present.begin - panel.sources.begin;
         const int channel = p.lanewise ? 0 : panel.present.begin - begin, listed = p.lanewise ? 1 : p.sources;
         int earlier = 0;  // taps of the phases before this one
@@ -106,9 +51,10 @@ inline void convolve(const BlockedParams& p, int threads) {
           for (const Phase& w : window.across.phases) {
             const int taps = h.taps * w.taps;
             Real* b = filters.vector(panel.target / kLanes) + (earlier * p.reach + skipped * taps) * kLanes;
-            multiply({source.vector(p.lanewise ? v : 0), from(memory) + *first,
-                      window.taps.data() + earlier * listed + channel * taps, to(memory) + *first, first[1] - *first,
-                      panel.present.size() * taps, Block{b, filters.plane}, Block{sums.vector(v), plane}, skipped > 0},
+            multiply({source.vector(p.lanewise ? v : 0), pixels.in_source.data() + *first,
+                      window.taps.data() + earlier * listed + channel * taps, pixels.in_target.data() + *first,
+                      first[1] - *first, panel.present.size() * taps, Block{b, filters.plane},
+                      Block{sums.vector(v), plane}, skipped > 0},
                      panel.vectors, p.lanewise);
             earlier += taps, ++first;
           }
@@ -123,9 +69,9 @@ inline void convolve(const BlockedParams& p, int threads) {
 // Backward-weights. A task sums one part of the boxes, for a slice of the filters and a block of their channels.
 inline void correlate(const BlockedParams& p, int threads) {
   const Tiling tiling(p);
-  const Window window(p);
+  const Window window(p, kLanes, plane_for);
   const FilterGradient gradient(p, tiling);
-  const int pixels = p.box[0] * p.box[1] * p.box[2], plane = plane_for(pixels), blocks = tiling.blocks();
+  const int plane = plane_for(p.box[0] * p.box[1] * p.box[2]), blocks = tiling.blocks();
   const int most_rows = std::min(p.reach, p.sources) * p.taps(), sums_plane = plane_for(most_rows);
   const std::vector<int> places = consecutive(most_rows);
 
@@ -133,20 +79,19 @@ inline void correlate(const BlockedParams& p, int threads) {
   const auto staged_x = arena.add<Real>(vectors_for(p.sources) * window.plane);
   const auto staged_y = arena.add<Real>(vectors_for(p.targets) * plane);
   const auto summed = arena.add<Real>(vectors_for(p.targets) * sums_plane);
-  const auto from = arena.add<int>(pixels), unused = arena.add<int>(pixels);
   arena.run(i64(p.parts) * tiling.slices() * blocks, threads, [&](i64 index, char* memory) {
     const GradientTask task(p, tiling, blocks, index);
     if (task.block.size() <= 0) return;
     const Block x{staged_x(memory), window.plane}, y{staged_y(memory), plane}, sums{summed(memory), sums_plane};
     for (i64 box_index = task.first_box; box_index < task.end_box; ++box_index) {
       const Box box = tiling.box(box_index);
-      window.list_pixels(box, window.down.phases[0], window.across.phases[0], from(memory), unused(memory));
+      const int* pixels = window.pixels_of(box).in_source.data();
       gather(p.x, window.source_of(box), task.block, x);
       gather(p.y, box, task.slice, y);
       for_panels(p, tiling, task.slice, task.block, [&](const Panel& panel) {
         const int v = (panel.target - task.slice.begin) / kLanes;
         const int channel = p.lanewise ? 0 : panel.present.begin - task.block.begin;
-        multiply({x.vector(p.lanewise ? v : 0), window.taps.data() + channel * p.taps(), from(memory), places.data(),
+        multiply({x.vector(p.lanewise ? v : 0), window.taps.data() + channel * p.taps(), pixels, places.data(),
                   panel.present.size() * p.taps(), box.pixels(), Block{y.vector(v), plane},
                   Block{sums.vector(v), sums_plane}, box_index > task.first_box},
                  panel.vectors, p.lanewise);

@@ -72,7 +72,4 @@ inline std::vector<int> consecutive(int count) {
   return table;
 }
 
-// Where a channel lies in a block.
-inline int lane_offset(int channel, int plane) { return channel / kLanes * plane + channel % kLanes; }
-
 }  // namespace convfind::BUILD

@@ -33,7 +33,7 @@ class Output {
         const Real* other = residual.vector(v);
         for (int i = 0; i < count; i += kLanes) store(values + i, load(values + i) + load(other + i));
       }
-      activate_all(p_.activation, values, box.pixels(), Real(e.a), Real(e.b));
+      activate_all(p_.activation, values, count, Real(e.a), Real(e.b));
       if (e.statistics)
         measure(values, box.pixels(), reinterpret_cast<Real*>(e.statistics) + box_index * 2 * channels_ + c);
     }

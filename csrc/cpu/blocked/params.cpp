@@ -49,6 +49,47 @@ Axis::Axis(const BlockedParams& p, int axis) {
   }
 }
 
+Window::Window(const BlockedParams& p, int lanes, int (*plane_for)(int))
+    : down(p, 0), across(p, 1), plane(plane_for(p.box[0] * down.extent * across.extent)), p_(p) {
+  for (const Phase& h : down.phases) {
+    for (const Phase& w : across.phases) {
+      for (int c = 0; c < (p.lanewise ? 1 : p.sources); ++c) {
+        for (int r = 0; r < h.taps; ++r) {
+          const int line = c / lanes * plane + c % lanes + (h.first_offset + r * h.offset_step) * across.extent * lanes;
+          for (int s = 0; s < w.taps; ++s) taps.push_back(line + (w.first_offset + s * w.offset_step) * lanes);
+        }
+      }
+    }
+  }
+  for (int shape = 0; shape < 8; ++shape) {
+    int sizes[3];
+    for (int axis = 0; axis < 3; ++axis)
+      sizes[axis] = shape >> axis & 1 ? p.target().sizes[axis ? axis + 1 : 0] % p.box[axis] : p.box[axis];
+    if (sizes[0] && sizes[1] && sizes[2]) pixels_[shape] = list_pixels(sizes, lanes);
+  }
+}
+
+Window::Pixels Window::list_pixels(const int (&sizes)[3], int lanes) const {
+  const std::vector<int> room(sizes[0] * sizes[1] * sizes[2]);
+  Pixels list{{0}, room, room};
+  int count = 0;
+  for (const Phase& h : down.phases) {
+    for (const Phase& w : across.phases) {
+      for (int image = 0; image < sizes[0]; ++image) {
+        for (int row = h.start, i = 0; row < sizes[1]; row += down.target_step, i += down.source_step) {
+          int from = (image * down.extent + i) * across.extent;
+          for (int column = w.start; column < sizes[2]; column += across.target_step, from += across.source_step) {
+            list.in_source[count] = from * lanes;
+            list.in_target[count++] = ((image * sizes[1] + row) * sizes[2] + column) * lanes;
+          }
+        }
+      }
+      list.starts.push_back(count);
+    }
+  }
+  return list;
+}
+
 template <class A>
 std::vector<A> affine_table(const BlockedParams& p, int channels) {
   const EpilogueParams& e = p.epilogue;
@@ -61,7 +102,7 @@ std::vector<A> affine_table(const BlockedParams& p, int channels) {
       table[c] = affine.scale, table[channels + c] = affine.shift;
     }
   };
-  if (!table.empty()) p.x.dtype == BF16 ? fill(bf16{}) : p.x.dtype == FP16 ? fill(fp16{}) : fill(A{});
+  if (!table.empty()) with_type<A>(p.x.dtype, fill);
   return table;
 }
 

@@ -5,18 +5,17 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
+
 #include <numeric>
 #include <vector>
 
 #include "common/epilogue.cuh"
 #include "cpu/blocked/arena.h"
+#include "cpu/dtype.h"
 #include "cpu/kernels.h"
+#include "cpu/passes.h"
 
 namespace convfind {
-
-// In the order of DTYPE_NAMES in core/problem.py.
-enum Dtype { BF16, FP16, FP32, FP64 };
 
 // Axes are N, C, H, W, or for a filter K, C, R, S. `span` counts the elements from the first to the last.
 struct Tensor {
@@ -24,7 +23,7 @@ struct Tensor {
   i64 span, strides[4];
   int sizes[4], dtype;
 
-  i64 bytes() const { return span * (dtype == FP64 ? 8 : dtype == FP32 ? 4 : 2); }
+  i64 bytes() const { return span * bytes_of(dtype); }
 };
 
 // The source is the image that is read and the target the one that is tiled: x and y, or in backward-data y and x.
@@ -99,6 +98,35 @@ struct Axis {
 
   std::vector<Phase> phases;
   int source_step, target_step, lowest, extent;  // a box's source starts `lowest` pixels off, and is `extent` long
+};
+
+// The offset tables of a source that is staged in vectors of `lanes`, with planes of `plane_for(pixels)` values.
+class Window {
+ public:
+  // Phase by phase from `starts`: where each pixel's window lies in the source, and where the pixel lies in the target.
+  struct Pixels {
+    std::vector<int> starts, in_source, in_target;
+  };
+
+  Window(const BlockedParams& p, int lanes, int (*plane_for)(int));
+
+  Box source_of(const Box& box) const {
+    return {{box.first[0], down.source_start(box.first[1]), across.source_start(box.first[2])},
+            {box.sizes[0], down.extent, across.extent}};
+  }
+  const Pixels& pixels_of(const Box& box) const {
+    return pixels_[(box.sizes[0] < p_.box[0]) + 2 * (box.sizes[1] < p_.box[1]) + 4 * (box.sizes[2] < p_.box[2])];
+  }
+
+  const Axis down, across;
+  const int plane;
+  std::vector<int> taps;  // [phase][channel][tap]
+
+ private:
+  Pixels list_pixels(const int (&sizes)[3], int lanes) const;
+
+  const BlockedParams& p_;
+  Pixels pixels_[8];  // along each axis a box is whole, or the short last one
 };
 
 // Bias and BatchNorm of every target channel, as scales and then shifts, each padded to `channels`.

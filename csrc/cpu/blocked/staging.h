@@ -8,6 +8,8 @@
 
 namespace convfind::BUILD {
 
+constexpr int kLinesAhead = 32;
+
 struct Block {
   Real* data;
   int plane;
@@ -56,8 +58,9 @@ struct Transfer {
 // Any type and strides. It touches no lane but those of its channels.
 template <bool In>
 [[gnu::noinline]] void move_scalars(const Transfer& t) {
-  const auto move = [&](auto* data) {
-    using T = std::remove_pointer_t<decltype(data)>;
+  with_type<Real>(t.tensor.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    T* data = static_cast<T*>(t.tensor.data);
     const Transfer::Loop run = t.loops[2];
     t.for_runs([&](i64 offset, Real* place) {
       for (int c = 0; c < t.channels; ++c) {
@@ -71,12 +74,7 @@ template <bool In>
         }
       }
     });
-  };
-  if constexpr (kDtype == FP32) {
-    if (t.tensor.dtype == BF16) return move(static_cast<bf16*>(t.tensor.data));
-    if (t.tensor.dtype == FP16) return move(static_cast<fp16*>(t.tensor.data));
-  }
-  move(static_cast<Real*>(t.tensor.data));
+  });
 }
 
 // Channels are the tensor's innermost axis: whole vectors move as they are.
@@ -84,10 +82,14 @@ template <bool In>
 void move_interleaved(const Transfer& t) {
   const Transfer::Loop run = t.loops[2];
   const int whole = t.channels / kLanes * kLanes, rest = t.channels - whole, plane = t.block.plane;
+  // The hardware's prefetcher does not follow a slice of each pixel's channels.
+  const int prefetched = t.channels < run.in_tensor ? t.channels : 0;
+  const i64 ahead = ceil_div(kLinesAhead * kLine, t.channels) * run.in_tensor;
   t.for_runs([&](i64 offset, Real* place) {
     Real* outside = static_cast<Real*>(t.tensor.data) + offset;
     for (int i = run.size; i > 0; --i, outside += run.in_tensor, place += run.in_block) {
       Real* inside = place;
+      for (int c = 0; c < prefetched; c += kLine) __builtin_prefetch(outside + ahead + c, !In);
       for (int c = 0; c < whole; c += kLanes, inside += plane)
         In ? store(inside, load(outside + c)) : store(outside + c, load(inside));
       if (In && rest && outside - static_cast<Real*>(t.tensor.data) + whole + kLanes <= t.tensor.span) {

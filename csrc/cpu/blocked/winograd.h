@@ -123,7 +123,7 @@ struct TileLayout {
         source(most.pixels(), p.sources),
         in_order(consecutive(std::max(most.pixels(), depth))),
         channels(p.sources) {
-    for (int c = 0; c < p.sources; ++c) channels[c] = lane_offset(c, source.plane);
+    for (int c = 0; c < p.sources; ++c) channels[c] = c / kLanes * source.plane + c % kLanes;
   }
 
   const Box most;

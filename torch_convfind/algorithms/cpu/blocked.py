@@ -1,6 +1,6 @@
 """The host side of csrc/cpu/blocked: what its kernels take, and how a problem is cut up for them.
 
-Nothing here looks at the number of threads, because the tiling fixes the order of every sum.
+Boxes, blocks of source channels and parts fix the order of every sum, so they never depend on the number of threads.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ...core.view import View
 from .. import epilogue
 
 LANES = 8  # the most that any build has; a narrower one needs no more scratch
-TASKS = 16  # that a problem is cut into if it costs little, so that many cores have work
+TASKS = 16  # that backward-weights is cut into where that costs little, so that many cores have work
 MOST_STAGED_BYTES = 16 << 20
 
 
@@ -120,6 +120,13 @@ class Shape:
             else (size - 1) * stride + (taps - 1) * dilation + 1
             for size, taps, stride, dilation in axes
         )
+
+    def targets(self, box: Box, most: int, threads: int) -> int:
+        """The target channels in a task: `most`, or fewer if threads would be idle and no sum's order depends on it."""
+        channels = self.target.shape[1]
+        if self.problem.direction != "bwd_weights" and self.problem.geometry.groups == 1:
+            most = min(most, ceil_div(channels, ceil_div(2 * threads, self.boxes(box))) + 2 * LANES - 1)
+        return evenly(channels, most, 2 * LANES)
 
     def parts(self, box: Box, sources: int, targets: int, least_pixels: int) -> int:
         """How many partial sums backward-weights makes. Each costs a copy of the filters."""

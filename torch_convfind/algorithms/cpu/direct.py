@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 
 from ...core.device import Device
-from ...core.plan import Plan, ceil_div
+from ...core.plan import Plan
 from ...core.problem import Problem
 from ...core.solver import Config, Solver
 from . import blocked
@@ -51,9 +51,7 @@ class _Blocked(Solver):
         if shape.lanewise:
             sources = targets = evenly(shape.target.shape[1], min(config["channels"], affordable), LANES)
         else:
-            targets = evenly(shape.target.shape[1], config["channels"], 2 * LANES)
-            while targets > 64 and shape.boxes(box) * ceil_div(shape.target.shape[1], targets) < blocked.TASKS:
-                targets = evenly(shape.target.shape[1], targets // 2, 2 * LANES)
+            targets = shape.targets(box, config["channels"], device.processors)
             most = config["depth"] // shape.taps if problem.geometry.groups == 1 else config["channels"]
             sources = evenly(shape.sources_of(targets), min(most, affordable), LANES)
             sources = min(sources, shape.source.shape[1])
@@ -81,7 +79,8 @@ class CpuGrouped(_Blocked):
         return None
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
-        return [{"pixels": pixels, "channels": channels} for pixels, channels in ((256, 64), (1024, 32), (256, 128))]
+        sizes = [(1024, 32), (256, 64)] if Shape(problem).planar else [(128, 256), (256, 64)]
+        return [{"pixels": pixels, "channels": channels} for pixels, channels in [*sizes, (256, 128)]]
 
 
 class CpuDepthwise(_Blocked):
@@ -91,5 +90,5 @@ class CpuDepthwise(_Blocked):
         return None if shape.lanewise else "it takes only groups of one channel"
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
-        sizes = [(1024, 8), (4096, 8), (512, 16)] if Shape(problem).planar else [(256, 128), (1024, 32), (512, 64)]
+        sizes = [(4096, 8), (1024, 32), (512, 16)] if Shape(problem).planar else [(128, 512), (256, 128), (512, 64)]
         return [{"pixels": pixels, "channels": channels} for pixels, channels in sizes]

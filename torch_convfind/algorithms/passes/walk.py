@@ -87,13 +87,14 @@ class Walk:
         """Runs `template` of csrc/cuda/passes/`header`.cuh, or its namesake in csrc/cpu/passes.cpp."""
         if self.device.type == "cpu":
             options = {
+                "dtype": list(DTYPE_NAMES).index(tail.dtype),
                 "planar": int(self.planar),
                 "activation": constants.get("ACTIVATION", 0),
                 "slope": int(constants.get("SLOPE", 0)),
                 "wide_statistics": int(tail.training),
                 "wide_norm": int(tail.norm_dtype == tail.sum_dtype),
             }
-            return NativeCall(f"{template}_{DTYPE_NAMES[tail.dtype]}", {"shared": params, "options": options})
+            return NativeCall(f"{template}_{DTYPE_NAMES[tail.sum_dtype]}", {"shared": params, "options": options})
         if blocks is None:
             blocks = self.params["slices"] * self.params["parts"]
             shape = {"WIDTH": self.width, "UNROLL": self.unroll, "PLANAR": self.planar, "REVERSED": self.style.reversed}
