@@ -1,3 +1,5 @@
+"""Winograd on the GPU. test_cpu.py covers it on the CPU."""
+
 from dataclasses import replace
 
 import pytest
@@ -11,7 +13,6 @@ from torch_convfind.core.view import View
 
 from ..harness import EPILOGUES, HALVES, HAS_GPU, assert_compiles_cleanly, seeded, verify
 
-TARGETS = pytest.mark.parametrize("target", ["cpu", "cuda"])
 EACH_DIRECTION = pytest.mark.parametrize("direction", DIRECTIONS)
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
 
@@ -28,28 +29,26 @@ def problems(draw, channels=20, **fixed):
     return replace(problem, **{name: View(view.shape, strides)}, aligned=draw(st.booleans()))
 
 
-@TARGETS
 @LAYOUTS
 @EACH_DIRECTION
 @pytest.mark.parametrize("tile", [2, 4])
 @seeded(4, 8)
 @given(data=st.data())
-def test_any_size_and_strides(target, channels_last, direction, tile, data):
-    problem = data.draw(problems(device=target, direction=direction, channels_last=channels_last))
-    offered = registry.candidates("winograd", problem, replace(H100, type=target))
+def test_any_size_and_strides(channels_last, direction, tile, data):
+    problem = data.draw(problems(device="cuda", direction=direction, channels_last=channels_last))
+    offered = registry.candidates("winograd", problem, H100)
     verify("winograd", problem, next(i for i, one in enumerate(offered) if one.config["tile"] == tile))
 
 
-@TARGETS
 @pytest.mark.parametrize("index", range(len(EPILOGUES)))
-def test_epilogue(target, index):
+def test_epilogue(index):
     options = {"padding": 1, "channels_last": index % 2 == 1, "transposed": index == 3, "epilogue": EPILOGUES[index]}
-    verify("winograd", Problem.create((2, 9, 6, 8), (9, 9, 3, 3), device=target, **options), 0)
+    verify("winograd", Problem.create((2, 9, 6, 8), (9, 9, 3, 3), device="cuda", **options), 0)
 
 
 @LAYOUTS
 @EACH_DIRECTION
-def test_gpu_blocks_and_chunks(channels_last, direction):
+def test_blocks_and_chunks(channels_last, direction):
     options = {"padding": 1, "direction": direction, "device": "cuda", "channels_last": channels_last}
     problem = Problem.create((2, 130, 15, 18), (70, 130, 3, 3), **options)
     verify("winograd", problem, None if HAS_GPU else {"tile": 2, "scratch_mib": 1})
@@ -58,13 +57,13 @@ def test_gpu_blocks_and_chunks(channels_last, direction):
 @pytest.mark.gpu
 @LAYOUTS
 @EACH_DIRECTION
-def test_gpu_long_sums(channels_last, direction):
+def test_long_sums(channels_last, direction):
     options = {"padding": 1, "direction": direction, "device": "cuda", "channels_last": channels_last}
     verify("winograd", Problem.create((16, 64, 56, 56), (64, 64, 3, 3), **options), {"tile": 4, "columns": 128})
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_gpu_declines_16_bits(dtype):
+def test_declines_16_bits(dtype):
     problem = Problem.create((1, 8, 8, 8), (8, 8, 3, 3), device="cuda", dtype=dtype)
     assert "not accurate enough" in registry.declines("winograd", problem, H100)
 
