@@ -84,6 +84,13 @@ def host_time(*names: str, exclude: tuple[str, ...] = ()) -> dict[str, float]:
     return {"stock_us": stock_us, "ours_us": ours_us, "ratio": ours_us / stock_us}
 
 
+MEASUREMENTS: dict[str, Callable[[], dict[str, float]]] = {
+    "resnet50": resnet50,
+    "hit_on_our_kernels": lambda: host_time(exclude=("aten",)),
+    "hit_on_stock": lambda: host_time("aten"),
+}
+
+
 def main() -> None:
     parser = suite.parser(__doc__, "overheads")
     parser.add_argument("--cache", help="an empty folder to leave the records in")
@@ -94,14 +101,11 @@ def main() -> None:
     with contextlib.nullcontext(arguments.cache) if arguments.cache else tempfile.TemporaryDirectory() as cache:
         os.environ["TORCH_CONVFIND_CACHE"] = cache
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC keeps a cache of its own
-        results = {
-            "resnet50": resnet50(),
-            "hit_on_our_kernels": host_time(exclude=("aten",)),
-            "hit_on_stock": host_time("aten"),
-        }
+        results = {}
+        for name, measure in MEASUREMENTS.items():
+            results[name] = measure()
+            print(name, *(f"{key}={value:.2f}" for key, value in results[name].items()), flush=True)
     suite.save(arguments, "cuda", results)
-    for name, figures in results.items():
-        print(name, *(f"{key}={value:.2f}" for key, value in figures.items()))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import torch
 
 _Patches = Sequence[tuple[int, int, int, bool]]
 
+def signature(*tensors: torch.Tensor | None) -> bytes | None: ...
+
 class Program:
     def __init__(self, label: str, entry_points: Sequence[int], context: int) -> None: ...
     def add_launch(

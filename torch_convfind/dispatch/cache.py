@@ -8,15 +8,17 @@ import torch
 
 from ..core.epilogue import Ops
 from ..core.policy import Policy
-from ..core.problem import VECTOR_BYTES, Direction, Geometry, Problem, tf32_allowed
+from ..core.problem import Direction, Geometry, Problem, tf32_allowed
 from ..core.solver import STOCK
 from ..runtime.driver import describe_device
+from ..runtime.executable import signature
 from . import choosing, foresight, reporting
 from .describe import describe
 from .reporting import Usage
 from .scope import Scope, state
 
 _MOST_CHOICES = 8192
+_FLOAT32 = torch.float32
 _cudnn_enabled, _mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkldnn_enabled
 
 
@@ -65,23 +67,22 @@ def choose(
     scope: Scope,
 ) -> Choice | None:
     """None means that the call is stock PyTorch's to run or to refuse. See `describe` for the arguments."""
-    try:
-        key = (
-            direction,
-            geometry,
-            epilogue,
-            None if like is None else (like.shape, like.stride()),
-            inputs[0].dtype is torch.float32 and tf32_allowed(),
-            choosing.is_deterministic(),
-            _cudnn_enabled(),
-            _mkldnn_enabled(),
-            *[(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES, t.is_neg()) for t in inputs],
-        )
-    except RuntimeError:  # sparse, nested, batched and opaque tensors have no strides or address
-        return None
+    tensors = signature(like, *inputs)
+    tf32 = inputs[0].dtype is _FLOAT32 and tf32_allowed()
+    key = (
+        direction,
+        geometry,
+        epilogue,
+        tensors,
+        tf32,
+        choosing.is_deterministic(),
+        _cudnn_enabled(),
+        _mkldnn_enabled(),
+    )
     if (choice := scope.choices.get(key)) is not None:
         return choice
-
+    if tensors is None:  # sparse, nested, batched and opaque tensors have no strides or address
+        return None
     problem = describe(direction, geometry, epilogue, inputs, like)
     return problem and _miss(problem, inputs, scope, key)
 

@@ -60,6 +60,8 @@ def with_named_padding(
 
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """The casts that autocast would give a convolution's operands."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
     first = tensors[0]
     device = "cuda" if first.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device) or first.device.type != device:

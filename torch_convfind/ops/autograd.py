@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,7 +48,17 @@ class Convolution(torch.autograd.Function):
                 compute("bwd_data", first, grad, second, geometry, scope) if wants_first else None,
                 compute("fwd", first, grad, second, geometry, scope) if wants_second else None,
             )
-        return None, None, *grads, *[bias_gradient(grad) if wanted else None for wanted in wants_bias]
+        if wants_bias:
+            return None, None, *grads, bias_gradient(grad) if wants_bias[0] else None
+        return None, None, *grads
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without the Python round it, which serves only transforms, and those never come here."""
+    return super(torch.autograd.Function, function).apply
+
+
+_apply = bare_apply(Convolution)
 
 
 def run(choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
@@ -55,7 +66,7 @@ def run(choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
     if torch.is_grad_enabled():
         for tensor in inputs:
             if tensor.requires_grad:
-                return Convolution.apply(choice, scope, *inputs)
+                return _apply(choice, scope, *inputs)
     return choice.run(*inputs)[0]
 
 
@@ -77,12 +88,12 @@ def gradients(
     if wants_x and wants_w and is_ordinary(grad):
         data = choose("bwd_data", geometry, (), (w, grad), x, scope)
         weights = choose("bwd_weights", geometry, (), (x, grad), w, scope)
-        if data and weights and data.is_stock and weights.is_stock and not torch.is_grad_enabled():
+        if data and weights and not torch.is_grad_enabled():
+            if not (data.is_stock and weights.is_stock):
+                return data.run(w, grad)[0], weights.run(x, grad)[0]
             data.count()
             weights.count()
             return aten.both_gradients(grad, x, w, geometry)
-        if data and weights:
-            return run(data, scope, w, grad), run(weights, scope, x, grad)
     return (
         compute("bwd_data", x, w, grad, geometry, scope) if wants_x else None,
         compute("bwd_weights", x, w, grad, geometry, scope) if wants_w else None,

@@ -22,10 +22,10 @@ from ..dispatch.cache import choose
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import Executable
 from . import tail as passes
-from .autograd import compute
+from .autograd import bare_apply, compute
 from .eligibility import is_plain_backward
 from .norm import BatchNorm
-from .routes import bare_apply, input_gradient
+from .routes import input_gradient
 
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 _RELU6 = Op("clamp", (0.0, 6.0))

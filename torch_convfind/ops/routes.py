@@ -14,7 +14,7 @@ from ..core.epilogue import RESIDUAL, Op, Ops
 from ..core.problem import Geometry
 from ..dispatch.cache import Choice, choose
 from ..dispatch.scope import Scope, state
-from .autograd import compute
+from .autograd import bare_apply, compute
 from .eligibility import is_plain_backward
 from .norm import BatchNorm
 from .tail import Passes, bias_gradient, laid_out, through_output
@@ -34,11 +34,6 @@ def choose_forward(geometry: Geometry, epilogue: Ops, inputs: tuple[Tensor, ...]
     if choice := choose("fwd", geometry, epilogue, inputs, None, state.scope):
         return choice
     raise Unfit("the operands are empty, or differ in shape, layout, type or device")
-
-
-def bare_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply` without the Python round it, which serves only transforms, and those never come here."""
-    return super(torch.autograd.Function, function).apply
 
 
 def epilogue_inputs(x: Tensor, w: Tensor, bias: Any, norm: BatchNorm | None, residual: Any) -> tuple[Tensor, ...]:

@@ -17,6 +17,8 @@ from ..core.view import View
 from . import driver
 from .params import TENSOR_MAP_BYTES, pack
 
+signature = _C.signature
+
 
 class _Thread(threading.local):
     in_solver = False
@@ -86,6 +88,7 @@ class Executable:
             stages += steps if in_python else [self._program(steps)]
         self._stages = stages
         self._native = stages[0].run if len(stages) == 1 and not isinstance(stages[0], Call) else None
+        self._lone_call = len(stages) == 1 and [getattr(stages[0], "returns", None)] == list(self._outputs)
 
     def _steps(self) -> Iterator[Step]:
         for number, step in enumerate(self.plan.steps):
@@ -138,10 +141,14 @@ class Executable:
         return bytes(packed.data), patches
 
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        if self._native is None:
-            return self.run_into(inputs, [None] * len(self._layouts), self._workspace(inputs[0]))
         first = inputs[0]
-        outputs = [first.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in self._layouts]
+        if self._native is None:
+            if self._lone_call and not self._workspace_bytes:
+                return [self._call(self._stages[0], dict(zip(self._names, inputs, strict=False)))]
+            return self.run_into(inputs, [None] * len(self._layouts), self._workspace(first))
+        outputs = []
+        for shape, strides, dtype in self._layouts:
+            outputs.append(first.new_empty_strided(shape, strides, dtype=dtype))
         if self._workspace_bytes:
             self._native(self._queue(), *inputs, *outputs, self._workspace(first))
         else:
@@ -169,7 +176,7 @@ class Executable:
                 stage.run(self._queue(), *(tensors[name] for name in self._names), workspace)
         return [tensors[name] for name in self._outputs]
 
-    def _call(self, step: Call, tensors: dict[str, torch.Tensor]) -> None:
+    def _call(self, step: Call, tensors: dict[str, torch.Tensor]) -> Any:
         outer, this_thread.in_solver = this_thread.in_solver, True
         try:
             result = step.function(tensors)
@@ -179,6 +186,7 @@ class Executable:
             view, dtype = self._outputs[step.returns]
             if result.shape != view.shape or result.dtype != dtype:
                 raise RuntimeError(f"{self._label}: returned {result.dtype} {list(result.shape)}")
-            if (actual := View(view.shape, result.stride())) != view and actual.layout != view.layout:
+            if (strides := result.stride()) != view.strides and View(view.shape, strides).layout != view.layout:
                 result = result.new_empty_strided(*view).copy_(result)
             tensors[step.returns] = result
+        return result

@@ -1,0 +1,47 @@
+// Reads torch tensors through DLPack's C exchange table, which costs far less than their Python attributes and needs
+// no libtorch. The structs restate the ABI of DLPack 1.x.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+
+namespace convfind {
+
+struct TensorFacts {
+  char* data;
+  int32_t device_type, device_index, rank;
+  uint32_t dtype;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(data) + byte_offset; }
+};
+
+class TensorReader {
+ public:
+  TensorReader() : type_(pybind11::object(pybind11::module_::import("torch").attr("Tensor")).release()) {
+    table_ = type_.attr("__dlpack_c_exchange_api__").cast<pybind11::capsule>().get_pointer<Table>();
+    if (table_->major_version != 1) throw pybind11::import_error("torch_convfind needs a torch that speaks DLPack 1");
+  }
+
+  // False, with a Python error set, for anything but a tensor with strides and an address.
+  bool read(pybind11::handle tensor, TensorFacts& facts) const {
+    if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(type_.ptr())))
+      return table_->describe(tensor.ptr(), &facts) == 0;
+    PyErr_SetString(PyExc_TypeError, "a buffer must be a tensor");
+    return false;
+  }
+
+ private:
+  struct Table {
+    uint32_t major_version, minor_version;
+    void *older, *allocate, *export_tensor, *import_tensor;
+    int (*describe)(void* tensor, TensorFacts* facts);
+  };
+
+  pybind11::handle type_;
+  const Table* table_;
+};
+
+}  // namespace convfind
