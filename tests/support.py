@@ -1,21 +1,27 @@
 """Helpers for tests of the public API."""
 
 import contextlib
+from dataclasses import replace
 
 import torch
 
 import torch_convfind as cf
-from torch_convfind.algorithms import aten
+from torch_convfind.algorithms import aten, registry
 from torch_convfind.core.plan import Call, Plan
-from torch_convfind.dispatch import choosing, reporting
+from torch_convfind.dispatch import choosing, foresight, reporting
 from torch_convfind.dispatch.scope import state
 from torch_convfind.records import store
+from torch_convfind.records.environment import environment as this_environment
+from torch_convfind.records.record import Record, ranked
 from torch_convfind.runtime import files
+from torch_convfind.runtime.driver import describe_device
+from torch_convfind.search.entrants import result_of
 
 
 def forget():
     """Drops what this process remembers, and leaves what is on disk."""
     state.forget_choices()
+    foresight.stop()
     for memory in (reporting.usages, store._found_here, choosing._checked, files._warned):
         memory.clear()
 
@@ -53,3 +59,13 @@ class Planted(cf.Solver):
             self.after(tensors[problem.output], tensors)
 
         return Plan((Call(solve),), {"scratch": self.scratch} if self.scratch else {})
+
+
+def plant_record(problem, origin="recorded", environment=None, **times_us):
+    """Files a record in which each named solver's first config took that long, and returns it."""
+    device = describe_device(torch.device(problem.device))
+    firsts = {name: next(registry.candidates(name, problem, device)) for name in times_us}
+    results = ranked(replace(result_of(firsts[name]), time_us=float(time)) for name, time in times_us.items())
+    record = Record(problem, this_environment(device) | (environment or {}), results, origin)
+    files.write(*store.serialised(record))
+    return record

@@ -13,8 +13,9 @@ from .options import Parser, add_find_options, add_general_options
 
 # Word processors turn hyphens into dashes. Such a line is still a command, and is refused by number.
 _FLAG = r"[-\u2010-\u2015\u2212]{1,2}[A-Za-z!@$#^%_]"
-_PUNCTUATION = "\"'`,[]()"  # round the words of a quoted command, or of one printed as a list
-_COMMAND = re.compile(rf"(?<![\w./-])(?<!-m\s)(?<!mode\s)({flags.ANY_COMMAND})[\s\"',]+(?={_FLAG})")
+# Colour codes, and what surrounds the words of a command that is quoted or printed as a list.
+_DECORATION = re.compile(r"""\x1b\[[0-9;]*[mK]|["'()\[\]]|,(?!\d)""")
+_COMMAND = re.compile(rf"(?<![\w./-])(?<!-m\s)(?<!mode\s)({flags.ANY_COMMAND}) (?={_FLAG})")
 _CONTINUATION = re.compile(rf"\s*{_FLAG}\w*\s+\w+(\s+-|\s*\\?$)")
 _END = re.compile(r"\s#|\s\d?>|[|;&`]")  # what a shell or Markdown would not pass on
 _LONGEST_COMMAND = 4096
@@ -35,15 +36,14 @@ def _driver_problems(command: str, rest: str, device: str | None, tf32: bool) ->
         raise ValueError(reason)
     if len(rest) > _LONGEST_COMMAND:
         raise ValueError(f"the command is longer than {_LONGEST_COMMAND} characters")
-    words = [word for text in rest.split() if (word := text.strip(_PUNCTUATION))]
-    arguments = _parser(command).parse_args(words)
+    arguments = _parser(command).parse_args(rest.split())
     arguments.device, arguments.tf32 = arguments.device or device, arguments.tf32 or tf32
     return flags.problems(arguments)
 
 
 def _statements(text: str) -> Iterator[tuple[int, str | None, str]]:
     """The first line's number, the driver's command or None for a saved problem, and the rest of the text."""
-    lines = re.split(r"\r\n|\r|\n", re.sub(r"\x1b\[[0-9;]*[mK]", "", text))
+    lines = re.split(r"\r\n|\r|\n", text)
     index = 0
     while index < len(lines):
         line, index = lines[index], index + 1
@@ -54,6 +54,9 @@ def _statements(text: str) -> Iterator[tuple[int, str | None, str]]:
         while index < len(lines) and len(parts) < 100 and _goes_on(parts[-1], lines[index]):
             parts, index = [*parts, lines[index]], index + 1
         whole = " ".join(part.rstrip().removesuffix("\\") for part in parts)
+        if "conv" not in whole and "CBAInfer" not in whole:
+            continue
+        whole = " ".join(_DECORATION.sub(" ", whole).split())
         commands = list(_COMMAND.finditer(whole))
         for match, following in zip(commands, [*commands[1:], None], strict=False):
             yield number, match[1], _END.split(whole[match.end() : following and following.start()], maxsplit=1)[0]

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from ..algorithms import registry
 from ..algorithms.registry import Candidate
 from ..core.view import View
 from .check import seeded_inputs
@@ -16,6 +17,7 @@ from .timing import rough_us
 
 # One run includes host time and noise, so only a candidate this far behind the best is dropped after it.
 _HOPELESS_FACTOR, _HOPELESS_EXTRA_US = 4, 200
+_HOPELESS_PLUGIN_EXTRA_US = 10e3  # its author wants to know whether it is right, even if it loses
 # A first run may also pay for things that happen once. Python code may even compile.
 _FIRST_RUN_EXTRA_US, _FIRST_PYTHON_RUN_EXTRA_US = 20e3, 5e6
 _REDUCED_ABOVE_US, _REDUCTION = 5e3, 8
@@ -31,7 +33,8 @@ def probe(contest: Contest, entries: Sequence[Entry], best_us: float) -> None:
             entry.note(time_us=entry.rough_us)
             best_us = min(best_us, entry.time_us)
     for entry in running(entries):
-        if not entry.is_stock and best_us < (rival_us := (entry.time_us - _HOPELESS_EXTRA_US) / _HOPELESS_FACTOR):
+        extra_us = _HOPELESS_EXTRA_US if entry.result.solver in registry.BUILT_IN else _HOPELESS_PLUGIN_EXTRA_US
+        if not entry.is_stock and best_us < (rival_us := (entry.time_us - extra_us) / _HOPELESS_FACTOR):
             _drop(entry, "it was far slower than the best in a first run", entry.time_us, rival_us)
 
 

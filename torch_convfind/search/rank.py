@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -57,6 +57,8 @@ def _time(contest: Contest) -> None:
     output_bytes = problem.output_view.numel * problem.dtype.itemsize
     stopwatch = Stopwatch(lambda: list(seeded_inputs(problem, contest.where).values()), output_bytes)
     graphs = all(is_capturable(entry.candidate) for entry in entries)
+    # Other programs share a CPU, and only ever add time.
+    typical: Callable[[list[float]], float] = min if contest.where.type == "cpu" else statistics.median
 
     def race(runners: Sequence[Entry], samples: int) -> None:
         """They take turns, so that clock drift treats all alike."""
@@ -74,7 +76,7 @@ def _time(contest: Contest) -> None:
                 if not has_lost and (time_us := contest.attempt(entry, sample)) is not None:
                     times[entry].append(time_us)
         for entry in running(runners):
-            entry.note(time_us=statistics.median(times[entry][1:]))
+            entry.note(time_us=typical(times[entry][1:]))
 
     for entry in entries if len(entries) > _FINALISTS else ():
         race([entry], _HEAT_SAMPLES)
