@@ -4,6 +4,7 @@ groups. Both run conv/thin.cuh and conv/thin_weights.cuh."""
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterable
 
 from ...core.device import Device
@@ -21,13 +22,28 @@ _MOST_THIN_CHANNELS = 48
 _MOST_GROUP_CHANNELS = 64
 _MOST_TAPS = 16
 _MOST_CONFIGS = 48
+_SETBACK = 0.002
+
+
+@functools.lru_cache(maxsize=256)
+def _fits(problem: Problem, device: Device) -> bool:
+    return any(tilings(Gather.of(problem), device))
 
 
 @functools.lru_cache(maxsize=256)
 def _ranked(problem: Problem, device: Device) -> list[Config]:
+    """By predicted time. The prediction errs alike on like configs, so each is set back by those before it."""
     gather = Gather.of(problem)
-    ranked = sorted(tilings(gather, device), key=lambda t: thin_cost.cycles(thin_cost.work(gather, device, t)))
-    return [tiling.config for tiling in ranked[:_MOST_CONFIGS]]
+    times = {tiling: thin_cost.cycles(thin_cost.work(gather, device, tiling)) for tiling in tilings(gather, device)}
+    distinct: dict[object, Tiling] = {}
+    earlier: Counter[object] = Counter()
+    for tiling in sorted(times, key=times.__getitem__)[: 5 * _MOST_CONFIGS]:
+        split, schedule = tiling.team.split, tiling.schedule
+        if distinct.setdefault((split, tiling.shape, schedule._replace(strips=0)), tiling) is tiling:
+            families = (split, (split, schedule.rows), (split, tiling.shape, schedule.loaders > 0))
+            times[tiling] *= 1 + _SETBACK * sum(earlier[family] for family in families)
+            earlier.update(families)
+    return [tiling.config for tiling in sorted(distinct.values(), key=times.__getitem__)[:_MOST_CONFIGS]]
 
 
 def _images(problem: Problem, name: str) -> Params:
@@ -114,7 +130,7 @@ class _ResidentFilters(Solver):
             return "its backward-data takes a stride or a dilation, but not both"
         if problem.has("statistics") and gather.across.phases > 1:
             return "it computes no statistics in strided backward-data"
-        if not any(tilings(gather, device)):
+        if not _fits(problem, device):
             return "the filters and one tile do not fit on a processor"
         return None
 

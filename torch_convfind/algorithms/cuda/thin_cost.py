@@ -33,40 +33,44 @@ class Work(NamedTuple):
     split_sectors: float  # of memory, in runs that share a 32-byte sector with another warp's or block's
     filters: float  # bytes of filters that a block reads, or of sums that it writes
     parts: int
+    pressure: float  # registers needed, over those that the launch bounds leave
 
 
 class Rates(NamedTuple):
     """Cycles for each unit of work, fitted to times on an H100."""
 
-    mma: float = 7.57
-    matrix: float = 0.913
-    copy_shared: float = 3.3
-    output: float = 18.4
-    store: float = 5.36
-    copy: float = 3.77
-    repack: float = 41.2
-    strip: float = 20.1
-    turn: float = 118.0
-    serial: float = 1.49
-    barrier: float = 510.0
-    byte: float = 0.0812
-    loaded_byte: float = 0.0282
-    read_run: float = 3.87
-    write_run: float = 0.919
-    latency: float = 1710.0
-    filter_byte: float = 0.057
-    sum_byte: float = 0.0477
-    part: float = 2.67
-    fill: float = 0.498
-    launch: float = 6570.0
-    sum_launch: float = 2130.0
-    overlap: float = 2.69
-    streaming: float = 8.36
-    blocked_byte: float = 0.0119
-    split_sector: float = 0.387
-    serial_mma: float = 2.29
-    loader: float = 2.47
-    first_byte: float = 0.00937
+    mma: float = 8.25
+    matrix: float = 0.95
+    copy_shared: float = 2.49
+    output: float = 7.55
+    store: float = 11.3
+    copy: float = 6.16
+    repack: float = 31.5
+    strip: float = 20.2
+    turn: float = 102.0
+    serial: float = 0.676
+    barrier: float = 122.0
+    byte: float = 0.0786
+    loaded_byte: float = 0.0351
+    read_run: float = 3.29
+    write_run: float = 0.979
+    latency: float = 1490.0
+    filter_byte: float = 0.0441
+    sum_byte: float = 0.0377
+    part: float = 0.738
+    fill: float = 0.568
+    launch: float = 6340.0
+    sum_launch: float = 1250.0
+    overlap: float = 3.03
+    streaming: float = 6.06
+    blocked_byte: float = 0.0105
+    split_sector: float = 0.324
+    serial_mma: float = 2.88
+    loader: float = 3.15
+    spill: float = 0.0154
+    lockstep: float = 0.577
+    neighbour: float = 0.0175
+    first_byte: float = 0.0205
 
 
 _FITTED = Rates()
@@ -106,24 +110,29 @@ def work(gather: Gather, device: Device, tiling: Tiling) -> Work:
     ragged = written * (write_run < min(pixel, 1024) and (write_run % 32 or pixel % 32) > 0)
     ragged += problem.x.numel // 4 * (read_run < 1024 and (read_run % 32 or gather.source_channels % 16) > 0)
     blocks = ceil_div(tiling.walkers * team.channel_blocks, device.processors)
+    registers = min(256, 512 // ceil_div(tiling.blocks_per_processor * tiling.threads, 128))
+    elements = problem.x.numel + problem.y.numel
     return Work(
-        *(
-            turns,
-            blocks,
-            tiling.workers,
-            schedule.loaders,
-            schedule.stages,
-            ceil_div(tiling.shape.strips, schedule.teams),
-        ),
-        *(mmas, matrices, outputs, stores, copies, repacks, loaded),
-        2 * (problem.x.numel + problem.y.numel) / device.processors,
-        *(
-            read_run,
-            write_run,
-            ragged / (problem.x.numel + problem.y.numel),
-            filters,
-            tiling.walkers if tiling.target else 0,
-        ),
+        turns=turns,
+        blocks=blocks,
+        warps=tiling.workers,
+        loaders=schedule.loaders,
+        stages=schedule.stages,
+        strips=ceil_div(tiling.shape.strips, schedule.teams),
+        mmas=mmas,
+        matrices=matrices,
+        outputs=outputs,
+        stores=stores,
+        copies=copies,
+        repacks=repacks,
+        loaded=loaded,
+        memory=2 * elements / device.processors,
+        read_run=read_run,
+        write_run=write_run,
+        split_sectors=ragged / elements,
+        filters=filters,
+        parts=tiling.walkers if tiling.target else 0,
+        pressure=tiling.registers / registers,
     )
 
 
@@ -140,12 +149,15 @@ def cycles(w: Work, r: Rates = _FITTED) -> float:
     worker = r.serial * working + w.strips * w.mmas * r.serial_mma + r.barrier
     loader = r.loader * feeding / (w.loaders + alone * w.warps)
     turn = _norm(r.overlap, tensor, shared, issue, worker + alone * loader, (1 - alone) * loader)
-    turn += alone * w.loaded * r.blocked_byte
+    turn += alone * (w.loaded * r.blocked_byte + r.lockstep * feeding / 4)
+    turn *= 1 + r.spill * w.pressure**8
 
     scatter = r.read_run / w.read_run + r.write_run / w.write_run + r.split_sector * w.split_sectors
     memory, loading = w.memory * r.byte * (1 + scatter), w.blocks * w.loaded * r.loaded_byte
     waiting = (r.latency + loading) / (w.stages - 1)
     steady = _norm(r.streaming, w.turns * turn, memory, w.turns * loading, w.turns * waiting)
+
+    steady *= 1 + r.neighbour * (w.blocks > 1)
 
     ends = r.fill / (1 / turn + w.turns / memory) + alone * w.blocks * w.loaded * (w.stages - 2) * r.first_byte
     if_weights = r.sum_launch + r.part * w.parts + w.blocks * w.filters * r.sum_byte

@@ -72,6 +72,7 @@ class Tiling(NamedTuple):
     workers: int  # warps that multiply
     shared_bytes: int
     blocks_per_processor: int
+    registers: int  # an estimate
     walkers: int  # blocks that share the tiles of the same channels
     tile_count: int
 
@@ -96,13 +97,13 @@ def filter_bytes(gather: Gather, team: Team) -> int:
 
 
 def _registers(gather: Gather, split: Split, rows: int) -> int:
-    """An upper estimate, from ptxas's reports."""
+    """An estimate, from ptxas's reports."""
     problem, sums = gather.problem, sum_registers(gather, split, rows)
     if problem.direction == "bwd_weights":
         return sums + (min(2 * gather.down.reach, 10) + 1) * split.chunks + 3 * split.tiles + 40
     tiles, vector = split.warp_groups * split.tiles, gather.store_vector
     turns = ceil_div(min(8 * tiles, gather.across.phases * gather.target_channels), 2 * vector)
-    epilogue = tiles * (4 * problem.has("statistics") + 2 * problem.has("residual"))
+    epilogue = tiles * (4 * problem.has("statistics") + 2 * rows * gather.down.phases * problem.has("residual"))
     return sums + 4 * min(gather.down.span(rows), rows * gather.down.stride + 2) + 3 * turns + epilogue + 36
 
 
@@ -134,7 +135,7 @@ def tile(gather: Gather, device: Device, team: Team, schedule: Schedule) -> Tili
             count = images * down * across
             walkers = min(count, max(1, blocks * device.processors // team.channel_blocks))
             walkers = ceil_div(count, ceil_div(count, walkers)) if weights else walkers
-            return Tiling(team, schedule, shape, source, target, warps, shared, blocks, walkers, count)
+            return Tiling(team, schedule, shape, source, target, warps, shared, blocks, registers, walkers, count)
     return None
 
 
