@@ -9,7 +9,7 @@ import torch
 
 from ..core.problem import Operand, Problem
 from ..runtime.executable import Executable
-from .reference import batch_chunks, reference
+from .reference import chunks, reference
 
 _GUARD_BYTES = 4096
 _POISON = 0xFF  # a NaN in every float type
@@ -87,12 +87,12 @@ class Trial:
         eps = torch.finfo(self.problem.dtype).eps
         allowed = self._allowed + executable.plan.roundings * eps * self._reference.peak
         worst = 0.0
-        for rows in batch_chunks(len(output), output.numel()):
-            expected = self._reference.values[rows]
-            excess = (output[rows] - expected).abs_().sub_(_half_unit(expected, self.problem.dtype))
+        for box in chunks(output.shape):
+            expected = self._reference.values[box]
+            excess = (output[box] - expected).abs_().sub_(_half_unit(expected, self.problem.dtype))
             if not (largest := float(excess.max())) <= allowed:
-                first, *rest = map(int, torch.unravel_index(excess.nan_to_num(torch.inf).argmax(), excess.shape))
-                index = (rows.start + first, *rest)
+                within = torch.unravel_index(excess.nan_to_num(torch.inf).argmax(), excess.shape)
+                index = tuple(span.start + int(at) for span, at in zip(box, within, strict=True))
                 raise WrongResult(
                     f"{self.problem.output}{list(index)} is {float(output[index]):.6g}, "
                     f"not {float(self._reference.values[index]):.6g}"
@@ -112,9 +112,9 @@ def _half_unit(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _check_statistics(output: torch.Tensor, statistics: torch.Tensor) -> None:
     axes, count = (0, *range(2, output.dim())), output.numel() // output.shape[1]
-    chunks = [output[rows] for rows in batch_chunks(len(output), output.numel())]
-    mean = torch.stack([chunk.sum(axes, dtype=torch.float64) for chunk in chunks]).sum(0) / count
-    power = torch.stack([chunk.double().square_().sum(axes) for chunk in chunks]).sum(0) / count
+    parts = [output[box] for box in chunks(output.shape)]
+    mean = torch.stack([chunk.sum(axes, dtype=torch.float64) for chunk in parts]).sum(0) / count
+    power = torch.stack([chunk.double().square().sum(axes) for chunk in parts]).sum(0) / count
     variance = power - mean**2
     mean_holds = (statistics[0] - mean).abs() <= 1e-4 * power.sqrt()
     variance_holds = (statistics[1] - variance).abs() <= 1e-3 * variance + 1e-6 * power

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ..core.problem import Problem
+from .reference import CHUNK_ELEMENTS
 
 OUT_OF_MEMORY = "it ran out of memory"
 """The reason for a rejection that says nothing about the candidate, and is never stored."""
@@ -39,11 +40,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def bytes_to_check(problem: Problem) -> int:
-    """About what the check holds at once: each operand twice, the reference, and one image in float64."""
+    """About what the check holds at once: each operand twice, the reference, and a few chunks in float64."""
     operands = (problem.inputs | problem.outputs).values()
-    image = (problem.x.numel + problem.y.numel) // problem.x.shape[0]
+    chunk = min(problem.x.numel + problem.y.numel, 2 * CHUNK_ELEMENTS)
     copies = sum(2 * max(view.span, view.numel) * dtype.itemsize for view, dtype in operands)
-    return copies + 8 * (problem.output_view.numel + 2 * image)
+    return copies + 8 * (problem.output_view.numel + 2 * chunk)
 
 
 def total_memory(where: torch.device) -> int:

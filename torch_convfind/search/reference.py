@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from ..core.epilogue import ACTIVATIONS
 from ..core.problem import Problem
 
 CHUNK_ELEMENTS = 1 << 24
+Box = tuple[slice, ...]
 
 
 class Reference(NamedTuple):
@@ -20,20 +22,39 @@ class Reference(NamedTuple):
     peak: float  # the largest magnitude that any step of the epilogue saw
 
 
-def batch_chunks(batch: int, elements: int) -> Iterator[slice]:
-    step = max(1, CHUNK_ELEMENTS * batch // elements)
-    return (slice(start, start + step) for start in range(0, batch, step))
+def chunks(shape: Sequence[int], elements: int = 0) -> Iterator[Box]:
+    """Boxes that tile a tensor which stands for so many `elements`. The batch is cut first, and channels never."""
+    left, axes = elements or math.prod(shape), []
+    for axis, size in enumerate(shape):
+        step = size if axis == 1 else min(size, max(1, CHUNK_ELEMENTS * size // left))
+        axes.append([slice(start, min(size, start + step)) for start in range(0, size, step)])
+        left = max(1, left * step // size)
+    return itertools.product(*axes)
 
 
-def _taps(problem: Problem, wide: tuple[int, ...], narrow: tuple[int, ...]) -> Iterator[tuple[tuple, tuple, tuple]]:
-    """For each tap: its index in the filter, and the pixels of the wide and the narrow image that it joins."""
+def _reached(problem: Problem, box: Box, shape: Sequence[int], from_narrow: bool) -> Box:
+    """The part of the other image, which has `shape`, that the filter joins to a box."""
+    g, spans = problem.geometry, [box[0], slice(0, shape[1])]
+    axes = zip(box[2:], shape[2:], problem.w.shape[2:], g.stride, g.padding, g.dilation, strict=True)
+    for span, size, taps, stride, pad, dilation in axes:
+        reach = (taps - 1) * dilation
+        if from_narrow:
+            first, last = span.start * stride - pad, (span.stop - 1) * stride - pad + reach
+        else:
+            first, last = (span.start + pad - reach) // stride, (span.stop - 1 + pad) // stride
+        spans.append(slice(*(min(size, max(0, end)) for end in (first, last + 1))))
+    return tuple(spans)
+
+
+def _taps(problem: Problem, wide: Box, narrow: Box) -> Iterator[tuple[tuple, tuple, tuple]]:
+    """For each tap: its index in the filter, and the pixels of the wide and the narrow box that it joins."""
     g, axes = problem.geometry, []
-    for size, count, taps, stride, pad, dilation in zip(
-        wide, narrow, problem.w.shape[2:], g.stride, g.padding, g.dilation, strict=True
+    for outer, inner, taps, stride, pad, dilation in zip(
+        wide[2:], narrow[2:], problem.w.shape[2:], g.stride, g.padding, g.dilation, strict=True
     ):
-        spans = []
+        size, count, spans = outer.stop - outer.start, inner.stop - inner.start, []
         for tap in range(taps):
-            shift = tap * dilation - pad
+            shift = inner.start * stride + tap * dilation - pad - outer.start
             first, last = max(0, -(shift // stride)), min(count - 1, (size - 1 - shift) // stride)
             if first <= last:
                 spans.append(
@@ -45,10 +66,10 @@ def _taps(problem: Problem, wide: tuple[int, ...], narrow: tuple[int, ...]) -> I
         yield (..., *tap_index), (slice(None), *in_wide), (slice(None), *in_narrow)
 
 
-def _accumulate(problem: Problem, unknown: str, wide: torch.Tensor, w: torch.Tensor, narrow: torch.Tensor) -> None:
+def _accumulate(taps: Iterator[tuple], unknown: str, wide: torch.Tensor, w: torch.Tensor, narrow: torch.Tensor) -> None:
     """Adds to one of three operands its sum over the other two. Images are [N, space..., group, channel]."""
     depthwise = w.shape[2] == 1 and w.shape[1] == 1
-    for tap, in_wide, in_narrow in _taps(problem, wide.shape[1:-2], narrow.shape[1:-2]):
+    for tap, in_wide, in_narrow in taps:
         a, b, weights = wide[in_wide], narrow[in_narrow], w[tap]
         if unknown == "w":
             weights += (a * b).flatten(0, -3).sum(0)[..., None] if depthwise else torch.einsum("...gk,...gc->gkc", b, a)
@@ -61,7 +82,7 @@ def _accumulate(problem: Problem, unknown: str, wide: torch.Tensor, w: torch.Ten
 
 
 def _epilogue(
-    problem: Problem, sums: torch.Tensor, inputs: Mapping[str, torch.Tensor], rows: slice
+    problem: Problem, sums: torch.Tensor, inputs: Mapping[str, torch.Tensor], box: Box
 ) -> Iterator[torch.Tensor]:
     """The values after each step before the activation, with channels last."""
     yield sums
@@ -72,7 +93,7 @@ def _epilogue(
             sums = (sums - inputs["mean"]) / (inputs["variance"].double() + args[0]).sqrt()
             yield (sums := sums * inputs["gamma"] + inputs["beta"] if args[1] else sums)
         elif kind == "residual":
-            yield (sums := sums + inputs["residual"][rows].movedim(1, -1))
+            yield (sums := sums + inputs["residual"][box].movedim(1, -1))
 
 
 def reference(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> Reference:
@@ -84,24 +105,32 @@ def reference(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> Reference
     w = inputs["w"].double() if "w" in inputs else like.new_zeros(problem.w.shape, dtype=torch.float64)
     squares, peak = w.new_zeros(()), w.new_zeros(())
 
-    def image(name: str, rows: slice) -> torch.Tensor:
-        batch, channels, *space = problem.views[name].shape
-        copy = w.new_zeros(len(range(batch)[rows]), *space, channels)
+    def image(name: str, box: Box) -> torch.Tensor:
+        batch, channels, *space = (span.stop - span.start for span in box)
+        copy = w.new_zeros(batch, *space, channels)
         if name in inputs:
-            copy.copy_(inputs[name][rows].movedim(1, -1))
+            copy.copy_(inputs[name][box].movedim(1, -1))
         return copy.unflatten(-1, (groups, -1))
 
-    for rows in batch_chunks(problem.x.shape[0], max(problem.x.numel, problem.y.numel)):
-        images = {name: image(name, rows) for name in "xy"}
-        _accumulate(problem, unknown, images[wide], w.unflatten(0, (groups, -1)), images[narrow])
+    cut, other = (wide, narrow) if unknown == "wide" else (narrow, wide)
+    for box in chunks(problem.views[cut].shape, max(problem.x.numel, problem.y.numel)):
+        boxes = {cut: box, other: _reached(problem, box, problem.views[other].shape, cut == narrow)}
+        images = {name: image(name, boxes[name]) for name in "xy"}
+        _accumulate(
+            _taps(problem, boxes[wide], boxes[narrow]),
+            unknown,
+            images[wide],
+            w.unflatten(0, (groups, -1)),
+            images[narrow],
+        )
         if unknown == "w":
             continue
-        for step in _epilogue(problem, images[problem.output].flatten(-2), inputs, rows):
+        for step in _epilogue(problem, images[problem.output].flatten(-2), inputs, box):
             peak = torch.maximum(peak, torch.linalg.vector_norm(step, torch.inf))
         squares += torch.linalg.vector_norm(step) ** 2
         for kind, args in problem.epilogue:
             step = ACTIVATIONS[kind](step, *args) if kind in ACTIVATIONS else step
-        values[rows] = step.movedim(-1, 1)
+        values[box] = step.movedim(-1, 1)
     if unknown == "w":
         values.copy_(w)
         squares, peak = w.square().sum(), w.abs().max()
