@@ -24,6 +24,7 @@ from .cpu.direct import CpuDense, CpuDepthwise, CpuGrouped
 from .cuda.depthwise_planes import DepthwisePlanes
 from .cuda.depthwise_rows import DepthwiseRows
 from .cuda.depthwise_toeplitz import DepthwiseToeplitz
+from .cuda.depthwise_volume import DepthwiseVolume
 from .cuda.halo_sm90 import HaloSm90
 from .cuda.igemm_planar import IgemmPlanar
 from .cuda.igemm_sm80 import IgemmSm80
@@ -35,6 +36,7 @@ from .winograd import Winograd
 
 # Most specialised first: with torch's deterministic flags on, the first that applies is used.
 TUNED: tuple[Solver, ...] = (
+    DepthwiseVolume(),
     Thin(),
     Grouped(),
     IgemmPlanar(),

@@ -25,6 +25,9 @@ struct LayoutCopy {
     return p.strided + (offset + row % Index(p.height) * Index(p.h_stride) +
                         plane % Index(p.depth) * Index(p.d_stride) + plane / Index(p.depth) * Index(p.n_stride));
   }
+  static DEVICE Element* strided_element(const Params& p, Index pixel, Index channel) {
+    return strided_pixel(p, pixel) + channel * Index(p.c_stride);
+  }
 };
 
 // For a strided tensor whose channels are adjacent too, such as a slice of a concatenation.
@@ -52,9 +55,8 @@ struct CopyPixels : LayoutCopy<Config> {
 // For any other, through a shared tile [channel][pixel]. Threads run along pixels on the strided side and along
 // channels on the dense one. Rows are rotated by 16 bytes a channel vector, which spreads the dense side's accesses
 // over the banks.
-template <class Config>
-struct Transpose : LayoutCopy<Config> {
-  using Base = LayoutCopy<Config>;
+template <class Config, class Base = LayoutCopy<Config>>
+struct Transpose : Base {
   using typename Base::Element, typename Base::Index, typename Base::Params;
   static constexpr int CHANNELS = Config::TILE_CHANNELS, PIXELS = Config::TILE_PIXELS;
 
@@ -75,8 +77,7 @@ struct Transpose : LayoutCopy<Config> {
         const u32 index = turn * Base::THREADS + threadIdx.x, along = index % PER_ROW * WIDTH, across = index / PER_ROW;
         const u32 channel = Dense ? along : across, pixel = Dense ? across : along;
         const Index c = first_channel + channel, at = first_pixel + pixel;
-        Element* global =
-            Dense ? p.channels_last + (at * Index(p.channels) + c) : Base::strided_pixel(p, at) + c * Index(p.c_stride);
+        Element* global = Dense ? p.channels_last + (at * Index(p.channels) + c) : Base::strided_element(p, at, c);
         if (c < Index(p.channels) && at < Index(p.pixels))
           visit(turn, *reinterpret_cast<Vector*>(global), channel, pixel);
       }

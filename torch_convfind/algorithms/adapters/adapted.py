@@ -9,11 +9,11 @@ from ...core.device import Device
 from ...core.plan import Plan
 from ...core.problem import Problem
 from ...core.solver import Config, Solver
-from . import layout, rank, transposed, unfused
+from . import depth, layout, rank, transposed, unfused
 from .form import Form
 
 # Outermost first. Each yields the forms of a problem that it can make, starting with the cheapest.
-_ADAPTERS = (unfused.forms, rank.forms, transposed.forms, layout.forms)
+_ADAPTERS = (unfused.forms, rank.forms, transposed.forms, depth.folded, layout.forms, depth.flattened)
 
 
 @functools.lru_cache(maxsize=64)

@@ -19,6 +19,7 @@ from ...core.solver import Config, Solver
 from .. import epilogue
 from ..passes import reduce
 
+MOST_ELEMENTS = (1 << 31) - (1 << 24)
 MOST_TAPS = 31
 MOST_CONFIGS = 48
 _MOST_REGISTERS = 255
@@ -192,7 +193,7 @@ class Depthwise(Solver):
             return "it takes no fp64"
         if max(problem.w.shape[2:]) > MOST_TAPS:
             return f"it takes no filter of more than {MOST_TAPS} rows or columns"
-        if max(view.numel for view in problem.views.values()) >= (1 << 31) - (1 << 24):
+        if max(view.numel for view in problem.views.values()) >= MOST_ELEMENTS:
             return "it takes no tensor of about 2^31 elements or more"
         if max(*problem.geometry.padding, *problem.geometry.dilation, *problem.geometry.stride) > 1024:
             return "it takes no stride, padding or dilation above 1024"

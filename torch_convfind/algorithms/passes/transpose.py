@@ -11,7 +11,7 @@ from ...core.plan import Address, Constants, Int64, Kernel, Launch, Params, Plan
 from ...core.problem import VECTOR_BYTES
 from ...core.view import View
 
-_THREADS, _TILE_ELEMENTS = 256, 4096
+THREADS, TILE_ELEMENTS = 256, 4096
 
 
 def _flattened(view: View) -> View | None:
@@ -43,13 +43,13 @@ def transpose(
     }
     if strides[1] == 1:
         constants["CHANNEL_VECTOR"] = vector = vector_along(1)
-        name, template, grid, shared = "copy_pixels", "CopyPixels", ceil_div(view.numel // vector, _THREADS), 0
+        name, template, grid, shared = "copy_pixels", "CopyPixels", ceil_div(view.numel // vector, THREADS), 0
     else:
         tile_channels = min(64, 1 << (channels - 1).bit_length())
-        tile_pixels = _TILE_ELEMENTS // tile_channels
+        tile_pixels = TILE_ELEMENTS // tile_channels
         constants |= {"CHANNEL_VECTOR": math.gcd(widest, channels), "PIXEL_VECTOR": vector_along(4)}
         constants |= {"TILE_CHANNELS": tile_channels, "TILE_PIXELS": tile_pixels}
-        name, template, shared = "transpose", "Transpose", _TILE_ELEMENTS * dtype.itemsize
+        name, template, shared = "transpose", "Transpose", TILE_ELEMENTS * dtype.itemsize
         grid = ceil_div(pixels, tile_pixels) * ceil_div(channels, tile_channels)
     sizes = {"pixels": pixels, "channels": channels, "depth": depth, "height": height, "width": width}
     params: Params = {
@@ -58,5 +58,5 @@ def transpose(
         **{f"{axis}_stride": Int64(stride) for axis, stride in zip("ncdhw", strides, strict=True)},
         **{name: Int64(size) for name, size in sizes.items()},
     }
-    kernel = Kernel(f"{name}_{8 * dtype.itemsize}bit", "passes/transpose.cuh", template, constants, _THREADS)
+    kernel = Kernel(f"{name}_{8 * dtype.itemsize}bit", "passes/transpose.cuh", template, constants, THREADS)
     return Plan((Launch(kernel, (grid,), params, shared, dependent=True),))
