@@ -124,8 +124,15 @@ struct DepthwiseVolume {
     T* filters = reinterpret_cast<T*>(shared_memory());
     const T* w = p.other + i64(first_channel) * TERMS;
     const u32 count = min(OWNERS * VECTOR, Target::CHANNELS - first_channel) * TERMS;
-#pragma unroll 8
-    for (u32 i = threadIdx.x; i < count; i += OWNERS * MEMBERS) filters[i % TERMS * PITCH + i / TERMS] = w[i];
+    constexpr int THREADS = OWNERS * MEMBERS,
+                  IN_FLIGHT = VECTOR * TERMS < 16 * MEMBERS ? ceil_div(VECTOR * TERMS, MEMBERS) : 16;
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < count; first += IN_FLIGHT * THREADS) {
+      T held[IN_FLIGHT];
+      UNROLLED (int k = 0; k < IN_FLIGHT; ++k) held[k] = w[min(first + k * THREADS, count - 1)];
+      UNROLLED (int k = 0; k < IN_FLIGHT; ++k)
+        if (const u32 i = first + k * THREADS; i < count) filters[i % TERMS * PITCH + i / TERMS] = held[k];
+    }
     __syncthreads();
 
     const int owned = threadIdx.x % OWNERS * VECTOR, channel = first_channel + owned;

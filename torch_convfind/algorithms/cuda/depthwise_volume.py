@@ -23,7 +23,7 @@ _THREADS = 128
 _MOST_PLANE_TAPS, _MOST_STRIDE, _MOST_REACH = 121, 4, 32
 _MOST_PRODUCTS = 1600  # in the unrolled code of one plane
 _FILTER_BYTES = 48 << 10
-_SPARE_REGISTERS = 64  # for addresses, and the loads in flight
+_SPARE_REGISTERS = 64  # with half as many again as the tile holds: for addresses, and the loads in flight
 _WAVES = 3  # of backward-weights
 
 
@@ -108,7 +108,7 @@ class _Tiling:
 
     @property
     def resident(self) -> int:
-        registers = (math.prod(self.shape) + self.plane_taps) * self.vector + _SPARE_REGISTERS
+        registers = (3 * math.prod(self.shape) // 2 + self.plane_taps) * self.vector + _SPARE_REGISTERS
         return min(4, 65536 // (_THREADS * registers))
 
     @property
