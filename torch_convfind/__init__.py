@@ -7,7 +7,7 @@ from .algorithms.registry import get_solver, solvers
 from .core.plan import Address, Call, Kernel, Launch, Plan
 from .core.problem import Problem
 from .core.solver import NoSolverError, Solver
-from .dispatch.controls import debug, import_records, register_solver, tuning, using
+from .dispatch.controls import debug, import_records, register_solver, set_cache, tuning, using
 from .dispatch.ranking import Solution, find, unpin
 from .dispatch.reporting import report, save_problems
 from .ops.batchnorm import bn_act, conv_bn_act
@@ -54,6 +54,7 @@ __all__ = [
     "register_solver",
     "report",
     "save_problems",
+    "set_cache",
     "solvers",
     "tuning",
     "unpatch",

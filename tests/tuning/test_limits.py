@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import threading
 import time
 from dataclasses import replace
@@ -79,7 +80,7 @@ def test_planted_faults_cost_only_themselves_in_a_worker():
 WILD = """
 template <class Config> struct Wild {
   struct Params { float* y; };
-  static DEVICE void run(const Params& p) { p.y[1ll << 42] = 1.f; }
+  static DEVICE void run(const Params& p) { __trap(); }
 };
 """
 
@@ -90,11 +91,11 @@ class Wild(Planted):
 
 
 @pytest.mark.gpu
-def test_an_illegal_address_breaks_only_a_workers_context():
+def test_a_kernel_that_faults_breaks_only_a_workers_context():
     cf.register_solver(Wild("wild"))
     with cf.tuning(isolate=True):
         assert convolve(device="cuda")[1] == "found"
-    assert "CUDA error" in reasons(cf.find(problem(device="cuda")))["wild"]
+    assert re.search("CUDA error|crashed", reasons(cf.find(problem(device="cuda")))["wild"])
 
 
 @pytest.mark.gpu

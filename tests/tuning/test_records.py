@@ -112,9 +112,9 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(fresh, monkeypatch, fi
     assert not list(fresh.rglob("*.tmp"))
 
 
-def test_problems_go_to_one_machine_and_records_to_another(tmp_path, monkeypatch, finds):
+def test_problems_go_to_one_machine_and_records_to_another(tmp_path, finds):
     def move_to(machine):
-        monkeypatch.setenv("TORCH_CONVFIND_CACHE", str(tmp_path / machine))
+        cf.set_cache(tmp_path / machine)
         forget()
 
     convolve(backward=True)

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from ..dispatch.controls import set_cache
 from ..runtime.files import ConvfindWarning
 from . import conv, db, doctor, flags, kernels, run, tune
 from .options import Outcome, Parser
@@ -30,7 +31,7 @@ def _execute(words: list[str]) -> Outcome:
         raise ValueError(reason)
     arguments = _parser().parse_args(words or ["--help"])
     if arguments.cache:
-        os.environ["TORCH_CONVFIND_CACHE"] = os.path.abspath(os.path.expanduser(arguments.cache))
+        set_cache(arguments.cache)
     outcome = arguments.handler(arguments)
     if arguments.json or outcome.text:
         print(json.dumps(outcome.data) if arguments.json else outcome.text, flush=True)

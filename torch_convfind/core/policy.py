@@ -41,5 +41,5 @@ class Policy:
         return all(selection.allows(solver, direction) for selection in self.selections)
 
     def fits(self, workspace_bytes: int) -> bool:
-        limit = self.tuning and self.tuning.workspace_limit
+        limit = self.tuning.workspace_limit if self.tuning else None
         return limit is None or workspace_bytes <= limit

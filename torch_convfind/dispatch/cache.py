@@ -84,7 +84,7 @@ def choose(
     if tensors is None:  # sparse, nested, batched and opaque tensors have no strides or address
         return None
     problem = describe(direction, geometry, epilogue, inputs, like)
-    return problem and _miss(problem, inputs, scope, key)
+    return _miss(problem, inputs, scope, key) if problem else None
 
 
 def _miss(problem: Problem, inputs: Sequence[torch.Tensor], scope: Scope, key: object) -> Choice:

@@ -56,7 +56,9 @@ def _pinned(record: Record, problem: Problem, device: Device, policy: Policy) ->
         result = next(
             (r for r in record.timed if (r.key, r.fingerprint) == (record.pinned, candidate.fingerprint)), None
         )
-        verdict = Verdict(record.pinned[0], candidate.config, "forced", result and result.time_us, record.stock_us)
+        verdict = Verdict(
+            record.pinned[0], candidate.config, "forced", result.time_us if result else None, record.stock_us
+        )
         yield _Proposal(candidate, verdict, record.is_local and result is not None)
 
 

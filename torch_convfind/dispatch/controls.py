@@ -11,6 +11,7 @@ from ..core.policy import Selection, Tuning
 from ..core.problem import DIRECTIONS
 from ..core.solver import Solver
 from ..records import exchange
+from ..runtime import files
 from ..runtime.executable import debugging
 from ..search import isolation
 from . import foresight, searching
@@ -143,6 +144,12 @@ def register_solver(solver: _SolverT) -> _SolverT:
     registry.add(solver)
     state.forget_choices()
     return solver
+
+
+def set_cache(folder: str | os.PathLike[str]) -> None:
+    """Keeps records and compiled kernels in this folder from now on, in this process and those that it starts."""
+    os.environ[files.CACHE_VARIABLE] = os.path.abspath(os.path.expanduser(folder))
+    state.forget_choices()
 
 
 def import_records(path: str | os.PathLike[str]) -> int:

@@ -51,7 +51,7 @@ class Scope:
     __slots__ = ("choices", "policy", "session")
 
     def __init__(self, selections: tuple[Selection, ...] = (), session: Session | None = None) -> None:
-        self.policy, self.session = Policy(selections, session and session.options), session
+        self.policy, self.session = Policy(selections, session.options if session else None), session
         self.choices = _table(self.policy)
 
     def resumed(self) -> Scope:

@@ -67,7 +67,8 @@ def parse_problem(description: Any) -> Problem:
     stride, padding, dilation, extra = (_sizes(facts, n) for n in ("stride", "padding", "dilation", "output_padding"))
     geometry = Geometry(stride, padding, dilation, facts["transposed"], extra, facts["groups"])
     x_view, w_view, y_view = _views((x, w, geometry.output_shape(x, w)), facts["layouts"])
-    rest = {name: _ops(facts[name]) for name in ("prologue", "epilogue")} | {name: facts[name] for name in _FLAGS}
+    rest: dict[str, Any] = {name: _ops(facts[name]) for name in ("prologue", "epilogue")}
+    rest |= {name: facts[name] for name in _FLAGS}
     return Problem(
         facts["direction"], facts["device"], _DTYPES[facts["dtype"]], x_view, w_view, y_view, geometry, **rest
     )

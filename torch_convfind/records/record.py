@@ -111,7 +111,7 @@ def from_json(data: Any, environment: Any, origin: Origin) -> Record:
     pin = data.get("pinned")
     if not (pin is None or (isinstance(pin, list) and len(pin) == 2 and _names_a_candidate(*pin))):
         raise ValueError("a pin must be a solver's name and a config of whole numbers")
-    return Record(problem, parse_environment(environment), results, origin, pin and key_of(*pin))
+    return Record(problem, parse_environment(environment), results, origin, key_of(*pin) if pin else None)
 
 
 def is_config(config: Any) -> bool:

@@ -34,7 +34,7 @@ def _processor_name() -> str:
 def describe_device(device: torch.device) -> Device:
     if device.type == "cpu":
         return Device("cpu", _processor_name(), torch.get_num_threads())
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     arch, shared = gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin
     return Device("cuda", gpu.name, gpu.multi_processor_count, arch, shared, gpu.L2_cache_size)
 

@@ -10,6 +10,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+CACHE_VARIABLE = "TORCH_CONVFIND_CACHE"
+
 _warned: set[str] = set()
 
 
@@ -24,7 +26,7 @@ def warn_once(topic: str, message: str) -> None:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("TORCH_CONVFIND_CACHE"):
+    if chosen := os.environ.get(CACHE_VARIABLE):
         return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torch_convfind"
 

@@ -19,7 +19,8 @@ from .timing import rough_us
 _HOPELESS_FACTOR, _HOPELESS_EXTRA_US = 4, 200
 _HOPELESS_PLUGIN_EXTRA_US = 10e3  # its author wants to know whether it is right, even if it loses
 # A first run may also pay for things that happen once. Python code may even compile.
-_FIRST_RUN_EXTRA_US, _FIRST_PYTHON_RUN_EXTRA_US = 20e3, 5e6
+_FIRST_RUN_EXTRA_US, _FIRST_PYTHON_RUN_EXTRA_US = 250e3, 5e6
+_MOST_RUNS, _CHEAP_US = 4, 10e3
 _REDUCED_ABOVE_US, _REDUCTION = 5e3, 8
 
 
@@ -33,8 +34,7 @@ def probe(contest: Contest, entries: Sequence[Entry], best_us: float) -> None:
             entry.note(time_us=entry.rough_us)
             best_us = min(best_us, entry.time_us)
     for entry in running(entries):
-        extra_us = _HOPELESS_EXTRA_US if entry.result.solver in registry.BUILT_IN else _HOPELESS_PLUGIN_EXTRA_US
-        if not entry.is_stock and best_us < (rival_us := (entry.time_us - extra_us) / _HOPELESS_FACTOR):
+        if not entry.is_stock and best_us < (rival_us := _hopeless_below_us(entry, entry.time_us)):
             _drop(entry, "it was far slower than the best in a first run", entry.time_us, rival_us)
 
 
@@ -53,12 +53,18 @@ def _probe(entry: Entry, inputs: Mapping[str, torch.Tensor], best_us: float) -> 
         if (time_us := rough_us(run, operands)) > 2 * best_us and (time_us := rough_us(run, operands)) > 2 * best_us:
             return _drop(entry, "it took longer on part of the batch than the best on all of it", time_us, time_us / 2)
     operands, run = list(inputs.values()), entry.executable.run
-    first_us, once_us = (
-        rough_us(run, operands),
-        _FIRST_PYTHON_RUN_EXTRA_US if has_python(entry.candidate) else _FIRST_RUN_EXTRA_US,
-    )
-    is_hopeless = first_us - once_us > _HOPELESS_FACTOR * best_us
-    entry.rough_us = first_us if is_hopeless else min(first_us, rough_us(run, operands))
+    times = [rough_us(run, operands)]
+    once_us = _FIRST_PYTHON_RUN_EXTRA_US if has_python(entry.candidate) else _FIRST_RUN_EXTRA_US
+    if times[0] - once_us <= _HOPELESS_FACTOR * best_us:
+        times.append(rough_us(run, operands))
+    while len(times) < _MOST_RUNS and min(times) < _CHEAP_US and best_us < _hopeless_below_us(entry, min(times)):
+        times.append(rough_us(run, operands))  # another thread may have held up the last ones
+    entry.rough_us = min(times)
+
+
+def _hopeless_below_us(entry: Entry, time_us: float) -> float:
+    extra_us = _HOPELESS_EXTRA_US if entry.result.solver in registry.BUILT_IN else _HOPELESS_PLUGIN_EXTRA_US
+    return (time_us - extra_us) / _HOPELESS_FACTOR
 
 
 def _reduced(candidate: Candidate) -> Candidate | None:

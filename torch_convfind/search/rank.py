@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -110,7 +111,8 @@ def measure(
                     _time(contest)
         finally:
             if timed and where.type == "cuda":
-                torch.cuda.empty_cache()  # nothing else can use the memory of the graphs that were timed
+                with contextlib.suppress(RuntimeError):  # a lost context must not hide whose fault it was
+                    torch.cuda.empty_cache()  # nothing else can use the memory of the graphs that were timed
     if sources and where.type == "cuda":
         driver.gpu(where.index).trim()
     return [entry.result for entry in contest.entries]
