@@ -58,12 +58,12 @@ def resnet50() -> dict[str, float]:
     stock, ours = training_step(model, x), training_step(cf.patch(copy.deepcopy(model)), x)
     with cf.tuning():
         first = seconds(ours)
-    for step in (stock, ours):
-        seconds(step, 3)
+    rounds = [[1e3 * seconds(step, 4) for step in (stock, ours)] for _ in range(7)]
+    stock_ms, ours_ms = map(statistics.median, zip(*rounds[2:], strict=True))
     return {
         "first_tuning_step_s": first,
-        "stock_step_ms": 1e3 * seconds(stock, 10),
-        "patched_step_ms": 1e3 * seconds(ours, 10),
+        "stock_step_ms": stock_ms,
+        "patched_step_ms": ours_ms,
         "peak_memory_ratio": peak_bytes(ours) / peak_bytes(stock),
     }
 
@@ -105,7 +105,7 @@ def main() -> None:
         for name, measure in MEASUREMENTS.items():
             results[name] = measure()
             print(name, *(f"{key}={value:.2f}" for key, value in results[name].items()), flush=True)
-    suite.save(arguments, "cuda", results)
+            suite.save(arguments, "cuda", results)
 
 
 if __name__ == "__main__":

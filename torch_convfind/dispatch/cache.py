@@ -19,6 +19,7 @@ from .scope import Scope, state
 
 _MOST_CHOICES = 8192
 _FLOAT32 = torch.float32
+_deterministic, _cudnn_deterministic = torch._C._get_deterministic_algorithms, torch._C._get_cudnn_deterministic
 _cudnn_enabled, _mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkldnn_enabled
 
 
@@ -75,7 +76,8 @@ def choose(
         epilogue,
         tensors,
         tf32,
-        choosing.is_deterministic(),
+        _deterministic(),
+        _cudnn_deterministic(),
         _cudnn_enabled(),
         _mkldnn_enabled(),
     )

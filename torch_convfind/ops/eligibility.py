@@ -6,11 +6,14 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..runtime import compiler
 from ..runtime.driver import describe_device
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_dispatch_modes, _tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_transforming = torch._C._are_functorch_transforms_active
 
 
 def is_ordinary(*tensors: object) -> bool:
@@ -18,12 +21,7 @@ def is_ordinary(*tensors: object) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN:
             return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._get_tracing_state()
-    )
+    return not (_dispatch_modes() or _transforming() or forward_ad._current_level >= 0 or _tracing())
 
 
 def is_plain_backward(grad: Tensor) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,22 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """`empty_strided(shape, strides, dtype)` as Inductor calls it, which skips argument parsing and the dispatcher."""
+    guards: Any = torch._C._dynamo.guards
+    if device.type == "cpu":
+        return guards._empty_strided_cpu
+    if torch.cuda.device_count() == 1:
+        return guards._empty_strided_cuda
+
+    def on_device(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if torch._C._cuda_getDevice() == device.index:
+            return guards._empty_strided_cuda(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return on_device
+
+
 class Executable:
     """A loaded plan. `run(*inputs)` allocates the outputs and scratch, and returns the outputs in order.
 
@@ -70,7 +86,8 @@ class Executable:
         self.plan, self.device, self._label = plan, device, label
         self._names = (*inputs, *outputs)
         self._outputs = dict(outputs)
-        self._layouts = [(*operand.view, operand.dtype) for operand in outputs.values()]
+        self._layouts = [(tuple(shape), tuple(strides), dtype) for (shape, strides), dtype in outputs.values()]
+        self._empty = _allocator(device)
         self._workspace_bytes, self._offsets = plan.workspace_bytes, plan.scratch_offsets
         self._gpu = gpu or (driver.gpu(device.index) if plan.launches else None)
         # What the launcher needs besides addresses: the stream for kernels, the thread count for CPU code.
@@ -141,22 +158,16 @@ class Executable:
         return bytes(packed.data), patches
 
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        first = inputs[0]
         if self._native is None:
             if self._lone_call and not self._workspace_bytes:
                 return [self._call(self._stages[0], dict(zip(self._names, inputs, strict=False)))]
-            return self.run_into(inputs, [None] * len(self._layouts), self._workspace(first))
-        outputs = []
-        for shape, strides, dtype in self._layouts:
-            outputs.append(first.new_empty_strided(shape, strides, dtype=dtype))
-        if self._workspace_bytes:
-            self._native(self._queue(), *inputs, *outputs, self._workspace(first))
-        else:
-            self._native(self._queue(), *inputs, *outputs)
+            return self.run_into(inputs, [None] * len(self._layouts), self._workspace())
+        outputs = list(itertools.starmap(self._empty, self._layouts))
+        self._native(self._queue(), *inputs, *outputs, self._workspace() if self._workspace_bytes else None)
         return outputs
 
-    def _workspace(self, like: torch.Tensor) -> torch.Tensor | None:
-        return like.new_empty(self._workspace_bytes, dtype=torch.uint8) if self._workspace_bytes else None
+    def _workspace(self) -> torch.Tensor | None:
+        return self._empty((self._workspace_bytes,), (1,), torch.uint8) if self._workspace_bytes else None
 
     def run_into(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor | None], workspace: torch.Tensor | None
