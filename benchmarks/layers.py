@@ -7,8 +7,10 @@ replays over operands that rotate through four times the L2. The floor's two rat
 from __future__ import annotations
 
 import functools
+import json
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from torch_convfind.search.check import seeded_inputs
 from torch_convfind.search.entrants import candidate_of, entrants
 from torch_convfind.search.timing import Stopwatch
 
-from . import suite, targets
+from . import chart, suite, targets
 
 GPU = torch.device("cuda", 0)
 DEFAULT_RUNS = ["bf16-nhwc", "bf16-nchw:depthwise", "fp32-nchw:depthwise"]
@@ -111,6 +113,7 @@ def selected(runs: list[str]) -> list[tuple[suite.Layer, str, Direction]]:
 def main() -> None:
     parser = suite.parser(__doc__, "layers")
     parser.add_argument("runs", nargs="*", default=DEFAULT_RUNS, metavar="MODE[:FAMILY_OR_LAYER,...]")
+    parser.add_argument("--chart", type=Path, help="a PNG file in which to draw the bf16-nhwc rows")
     arguments = parser.parse_args()
     jobs = selected(arguments.runs)
     if not torch.cuda.is_available():
@@ -131,6 +134,8 @@ def main() -> None:
             arguments, "cuda", {"bytes_per_us": bytes_per_us(), "bf16_flops_per_us": flops_per_us("bf16"), "rows": rows}
         )
     print(targets.summary(rows))
+    if arguments.chart:
+        chart.draw(json.loads(arguments.out.read_text()), arguments.chart)
 
 
 if __name__ == "__main__":
