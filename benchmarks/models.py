@@ -3,6 +3,9 @@
 Training is bf16 autocast, channels-last, with fused SGD. Inference is a bf16 channels-last model; stock's has BatchNorm
 folded away, and is compiled with freezing. Stock has `cudnn.benchmark = True`. Each is timed as it is, and replayed as
 one CUDA graph. Compiling takes minutes, so it happens in a process for each case, which then waits for its turn.
+
+A training case may end in `:nchw` (model and input left contiguous) or `:fp32` (that, and no autocast, so TF32 by
+torch's defaults). Those run beside eager alone.
 """
 
 from __future__ import annotations
@@ -30,6 +33,7 @@ Times = dict[str, float]
 DEFAULT_CASES = [
     *(f"train:{name}:128" for name in ("resnet50", "resnext50_32x4d", "mobilenet_v2")),
     *(f"infer:resnet50:{batch}" for batch in (128, 1)),
+    *(f"train:resnet50:128:{variant}" for variant in ("nchw", "fp32")),
 ]
 # The case, the stock way and the measure whose ratio to ours is judged, and its least and hoped-for values.
 TARGETS = [
@@ -40,6 +44,10 @@ TARGETS = [
     ("infer:resnet50:128", "compiled", "graph_ms", 1.35, 1.7),
     ("infer:resnet50:1", "compiled", "graph_ms", 1.0, 1.7),
     ("train:resnet50:128", "eager", "peak_gib", 1.0, 1 / 0.7),
+    ("train:resnet50:128:nchw", "eager", "ms", 2.5, 3.5),
+    ("train:resnet50:128:nchw", "fused channels-last", "ms", 1 / 1.05, 1.0),
+    ("train:resnet50:128:nchw", "fused channels-last", "graph_ms", 1 / 1.05, 1.0),
+    ("train:resnet50:128:fp32", "eager", "ms", 1.4, 2.0),
 ]
 
 
@@ -47,20 +55,25 @@ class Case(NamedTuple):
     training: bool
     model: str
     batch: int
+    variant: str
 
     @classmethod
     def parse(cls, text: str) -> Case:
-        task, model, batch, *extra = *text.split(":"), "", ""
+        task, model, batch, variant, *extra = *text.split(":"), "", "", ""
         known = task in ("train", "infer") and model in torchvision.models.list_models(torchvision.models)
-        if not (known and batch.isdecimal() and int(batch) > 0 and len(extra) == 2):
-            raise SystemExit(f"{text!r} is not train:MODEL:BATCH or infer:MODEL:BATCH, with a torchvision classifier")
-        return cls(task == "train", model, int(batch))
+        varies = variant == "" or (task == "train" and variant in ("nchw", "fp32"))
+        if not (known and varies and batch.isdecimal() and int(batch) > 0 and not any(extra)):
+            raise SystemExit(
+                f"{text!r} is not train:MODEL:BATCH[:nchw|:fp32] or infer:MODEL:BATCH of a torchvision model"
+            )
+        return cls(task == "train", model, int(batch), variant)
 
 
 def make_step(case: Case, prepare: Callable[[torch.nn.Module], Any], fold: bool = False) -> Step:
     torch.manual_seed(0)
     model = torchvision.models.get_model(case.model).train(case.training)
-    x = torch.randn(case.batch, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
+    layout = torch.contiguous_format if case.variant else torch.channels_last
+    x = torch.randn(case.batch, 3, 224, 224, device="cuda").contiguous(memory_format=layout)
     if not case.training:
         from torch.fx.experimental.optimization import fuse
 
@@ -68,13 +81,13 @@ def make_step(case: Case, prepare: Callable[[torch.nn.Module], Any], fold: bool 
         run, x = prepare(model), x.bfloat16()
         return torch.no_grad()(lambda: run(x))
 
-    run = prepare(model.to("cuda", memory_format=torch.channels_last))
+    run = prepare(model.to("cuda", memory_format=layout))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=True)
     labels = torch.randint(1000, (case.batch,), device="cuda")
 
     def step() -> None:
         optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        with torch.autocast("cuda", torch.bfloat16, enabled=case.variant != "fp32", cache_enabled=False):
             loss = torch.nn.functional.cross_entropy(run(x), labels)
         loss.backward()
         optimizer.step()
@@ -135,13 +148,14 @@ def serve_compiled(case: Case) -> None:
 def summary(results: dict[str, dict[str, Times]]) -> str:
     lines = []
     for case, way, key, must, aim in TARGETS:
-        if way in results.get(case, ()):
-            stock, ours = results[case][way][key], results[case]["fused"][key]
+        other, other_way = (case.rpartition(":")[0], "fused") if way == "fused channels-last" else (case, way)
+        if case in results and other_way in results.get(other, ()):
+            stock, ours = results[other][other_way][key], results[case]["fused"][key]
             verdict = "aim met" if stock / ours >= aim else "must met" if stock / ours >= must else "MISSED"
             lines.append(
                 (case, f"{way} {key}", stock, ours, *(f"{r:.2f}x" for r in (stock / ours, must, aim)), verdict)
             )
-    return table(("case", "against", "stock", "fused", "ratio", "must", "aim", ""), lines)
+    return table(("case", "against", "theirs", "fused", "ratio", "must", "aim", ""), lines)
 
 
 def main() -> None:
@@ -159,9 +173,10 @@ def main() -> None:
         return serve_compiled(*cases.values())
 
     command = [sys.executable, "-m", __spec__.name, "--serve"]
+    compiled = [text for text, case in cases.items() if not (case.variant or arguments.no_compile)]
     workers: dict[str, Any] = {
         text: subprocess.Popen([*command, text], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        for text in ([] if arguments.no_compile else cases)
+        for text in compiled
     }
     for text, case in cases.items():
         began = time.perf_counter()
@@ -181,7 +196,7 @@ def main() -> None:
             print(f"{text:28}{way:9}{times['ms']:8.2f} ms, as one graph{times['graph_ms']:8.3f} ms", flush=True)
         suite.save(arguments, "cuda", {"cases": results})
     print(summary(results))
-    if not arguments.no_compile and (failed := [text for text in cases if "compiled" not in results[text]]):
+    if failed := [text for text in compiled if "compiled" not in results[text]]:
         raise SystemExit(f"torch.compile failed on {', '.join(failed)}")
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from torch_convfind.ops import fused
+from torch_convfind.ops import copies, eligibility, fused
 from torch_convfind.ops import tail as ops
 
 from ..emulator import EmulatedGpu
@@ -9,7 +9,8 @@ from ..harness import HAS_GPU
 
 def _forget():
     fused.routes.clear()
-    ops._after_epilogue.cache_clear()
+    for cache in (ops._after_epilogue, copies._transposition, copies._cast):
+        cache.cache_clear()
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def kernels(monkeypatch):
     """The device on which tensors meet the GPU's kernels."""
     if not HAS_GPU:
         gpu = EmulatedGpu()
-        monkeypatch.setattr(ops, "target", lambda device: (gpu.device, gpu))
+        monkeypatch.setattr(eligibility, "target", lambda device: (gpu.device, gpu))
     _forget()
     yield "cuda" if HAS_GPU else "cpu"
     _forget()

@@ -24,7 +24,7 @@ ACTIVATIONS = {
     "sigmoid": nn.Sigmoid(),
     "tanh": nn.Tanh(),
     "softplus": nn.Softplus(),
-    "abs": torch.abs,
+    "abs": lambda x: x.abs(),
     "hardswish": nn.Hardswish(),
     "hardsigmoid": nn.Hardsigmoid(),
 }
@@ -40,9 +40,7 @@ def with_gradients(out, inputs):
     return out, *torch.autograd.grad(out, inputs, torch.arange(out.numel()).view(out.shape).sin().to(out))
 
 
-@pytest.mark.parametrize(
-    ("given", "stock"), [*ACTIVATIONS.items(), *((module, module) for module in WITH_ARGUMENTS)], ids=str
-)
+@pytest.mark.parametrize(("given", "stock"), [*ACTIVATIONS.items(), *((module, module) for module in WITH_ARGUMENTS)])
 def test_conv_bias_act_with_every_activation(device, given, stock):
     inputs = x, w, b, r = leaves(device, (2, 3, 6, 5), (4, 3, 3, 3), 4, (2, 4, 6, 5))
     expected = with_gradients(stock(F.conv2d(x, w, b, padding=1) + r), inputs)

@@ -76,7 +76,7 @@ def check(device, shape, dtype=FP32, nhwc=True, activation="relu", norm="train",
         pool,
         slope,
     )
-    route = ThroughPasses(None, (), ops.Passes(tail, x.device), None if factors is None else lambda ones: factors)
+    route = ThroughPasses(None, (), None, ops.Passes(tail, x.device), None if factors is None else lambda ones: factors)
     out, _ = route(x, None, given.get("bias"), stock_norm, given.get("residual"), False)
 
     # Where z is within rounding of a corner, either slope is right, so no gradient is sent there.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..runtime import compiler
-from ..runtime.driver import describe_device
+from ..core.device import Device
+from ..runtime import compiler, driver
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _dispatch_modes, _tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
@@ -33,5 +33,10 @@ def is_plain_backward(grad: Tensor) -> bool:
 def lacks_passes(device: torch.device) -> str | None:
     """Why the streaming passes cannot run on this device, if they cannot."""
     if device.type == "cuda":
-        return compiler.unavailable(describe_device(device))
+        return compiler.unavailable(driver.describe_device(device))
     return None if device.type == "cpu" else f"the tensors are on {device.type}"
+
+
+def target(device: torch.device) -> tuple[Device, driver.Gpu | None]:
+    """What to plan the passes for, and what launches them."""
+    return driver.describe_device(device), driver.gpu(device.index) if device.type == "cuda" else None

@@ -21,11 +21,13 @@ from ..core.view import View
 from ..dispatch.cache import choose
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import Executable
-from . import tail as passes
+from . import eligibility
 from .autograd import bare_apply, compute
+from .copies import WeightCopy, laid_out
 from .eligibility import is_plain_backward
 from .norm import BatchNorm
 from .routes import input_gradient
+from .tail import Passes
 
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 _RELU6 = Op("clamp", (0.0, 6.0))
@@ -44,15 +46,16 @@ def output_view(
     if (w.dtype, w.device, w.shape[1:]) != (x.dtype, x.device, (x.shape[1], 1, 1)) or not (x.numel() and w.numel()):
         return None
     dense = x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous() and w.is_contiguous()
-    y, device = View.dense((len(x), len(w), *x.shape[2:]), channels_last=True), passes.target(x.device)[0]
+    y, device = View.dense((len(x), len(w), *x.shape[2:]), channels_last=True), eligibility.target(x.device)[0]
     return y if dense and device.type == "cuda" and expansion.pays(x.shape[1], y, device) else None
 
 
 class Expansion:
     """A `Route`."""
 
-    def __init__(self, tail: Tail, w: Tensor) -> None:
+    def __init__(self, tail: Tail, w: Tensor, copy: WeightCopy) -> None:
         assert tail.norm is not None
+        self.copy = copy
         self.tail, self._w, self._device = tail, View(tuple(w.shape), w.stride()), w.device
         self.x = View.dense((tail.view.shape[0], w.shape[1], *tail.view.shape[2:]), channels_last=True)
         self._label = f"BatchNorm of {list(self.x.shape)} widened to {tail.channels} channels"
@@ -60,17 +63,17 @@ class Expansion:
         self.epilogue += () if tail.activation == IDENTITY else (tail.activation,)
         operands = tail.operands - {"statistics", "batches"} | {"mean", "variance"}
         given = replace(tail, operands=operands, norm=tail.norm._replace(training=False), slope=None)
-        self.instead_of_epilogue = passes.Passes(given, w.device)
+        self.instead_of_epilogue = Passes(given, w.device)
 
     @functools.cached_property
     def forward(self) -> Executable:
-        description, gpu = passes.target(self._device)
+        description, gpu = eligibility.target(self._device)
         plan, outputs = expansion.forward(self.tail, self._w.shape[1], description)
         return Executable(plan, expansion.FORWARD_INPUTS, outputs, self._device, self._label, gpu)
 
     @functools.cached_property
     def backward(self) -> Executable:
-        description, gpu = passes.target(self._device)
+        description, gpu = eligibility.target(self._device)
         plan, outputs = expansion.backward(self.tail, self._w, description)
         return Executable(plan, expansion.BACKWARD_INPUTS, outputs, self._device, self._label, gpu)
 
@@ -85,9 +88,9 @@ class Expansion:
 
 class _Expansion(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, w: Tensor, gamma: Tensor, beta: Tensor, residual: Any, rest: Any) -> Any:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, residual: Any, rest: Any) -> Any:
         route, norm, scope, forks = rest
-        tail, x = route.tail, passes.laid_out(input, route.x)
+        tail, x, w = route.tail, laid_out(input, route.x), route.copy.of(weight)
         mean, variance, projection, coefficients = route.forward.run(
             x, w, gamma, beta, norm.mean, norm.variance, norm.batches
         )
@@ -99,11 +102,11 @@ class _Expansion(torch.autograd.Function):
         if choice and not choice.is_stock and choice.problem.y == tail.view:
             out = choice.run(*inputs)[0]
         else:  # stock would make a pass for each operation
-            y = passes.laid_out(compute("fwd", x, w, x, _POINTWISE, scope), tail.view)
-            residual = residual if residual is None else passes.laid_out(residual, tail.view)
+            y = laid_out(compute("fwd", x, w, x, _POINTWISE, scope), tail.view)
+            residual = residual if residual is None else laid_out(residual, tail.view)
             out = route.instead_of_epilogue.forward(y, residual, None, None, gamma, beta, mean, variance)[0]
 
-        ctx.options = route, scope
+        ctx.options = route, scope, weight
         ctx.save_for_backward(
             input, w, gamma, beta, None if tail.activation == IDENTITY else out, projection, coefficients
         )
@@ -114,14 +117,14 @@ class _Expansion(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, joined: Tensor | None = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return joined, *[None] * 5
-        (route, scope), needs = ctx.options, ctx.needs_input_grad
+        (route, scope, weight), needs = ctx.options, ctx.needs_input_grad
         x, w, gamma, beta, out, projection, coefficients = ctx.saved_tensors
         if is_plain_backward(grad) and (joined is None or is_plain_backward(joined)):
             view, scope = route.tail.view, scope.resumed()
             grad, x, out = (
-                passes.laid_out(grad, view),
-                passes.laid_out(x, route.x),
-                out if out is None else passes.laid_out(out, view),
+                laid_out(grad, view),
+                laid_out(x, route.x),
+                out if out is None else laid_out(out, view),
             )
             results = route.backward.run(grad, out, x, w, projection, coefficients)
             grad_w, scaled_w, grad_gamma, grad_beta, mixing, offset = results[:6]
@@ -131,8 +134,9 @@ class _Expansion(torch.autograd.Function):
                 grad_x = input_gradient(
                     x, scaled_w, g, _correction(x, mixing, offset, joined, scope), _POINTWISE, scope
                 )
-            gradients = [grad_x, grad_w, grad_gamma, grad_beta, g, None]
+            gradients = [grad_x, route.copy.gradient(grad_w) if needs[1] else None, grad_gamma, grad_beta, g, None]
         else:
+            w = route.copy.with_history(w, weight)
             gradients = _stock_backward(route.tail, scope.resumed(), needs, grad, out, x, w, gamma, beta)
             if joined is not None:
                 gradients[0] = gradients[0] + joined

@@ -18,12 +18,14 @@ from ..algorithms.passes.tail import IDENTITY, INVERTIBLE, Pool, Tail
 from ..core.epilogue import BIAS, RESIDUAL, STATISTICS, Op, batch_norm
 from ..core.problem import DTYPE_NAMES, Geometry
 from ..core.view import View
+from ..runtime.executable import signature
 from . import expansion
 from .arguments import autocast, geometry_of, with_named_padding
+from .copies import WeightCopy, has_layout
 from .eligibility import is_ordinary, lacks_passes
 from .norm import BatchNorm
 from .routes import InEpilogue, Route, ThroughPasses, Unfit, choose_forward, epilogue_inputs
-from .tail import Passes, has_layout, slope_for
+from .tail import Passes, slope_for
 
 _MOST_ROUTES = 4096
 _NOT_PLAIN = "an operand is not a plain tensor, or a transform or tracer is active"
@@ -39,6 +41,7 @@ class Extras(NamedTuple):
     drop: Callable[[Tensor], Tensor] | None = None  # scales each sample of its argument at random
     pool: Pool | None = None
     forks: bool = False  # see `Route`
+    channels_last: bool = False  # the input has been made so, and the weight should be too
     feeds_convolutions: bool = False  # and nothing else, so nothing sees the output's own type or changes it in place
 
 
@@ -52,14 +55,11 @@ class _Call(NamedTuple):
     activation: Op
     extras: Extras
     autocast_dtype: torch.dtype | None
+    differentiable: bool = False
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return epilogue_inputs(*self[1:6])
-
-    @property
-    def differentiable(self) -> bool:
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -91,7 +91,8 @@ def run(
         key = (
             (geometry, activation, extras, grad_enabled, autocast_dtype, _cudnn_enabled(), _mkldnn_enabled()),
             norm and (norm.training, norm.momentum, norm.eps, norm.frozen),
-            *[t is None or (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors],
+            signature(*tensors),
+            *[t is None or (type(t), t.requires_grad) for t in tensors],
         )
         found = routes.get(key)
     except (AttributeError, TypeError, RuntimeError):
@@ -110,7 +111,7 @@ def run(
 
 
 def _prepared(x: Tensor, conv: Conv, autocast_dtype: torch.dtype | None) -> tuple[Geometry, Tensor, Tensor, Any]:
-    """The geometry, and the input, weight and bias as autocast and named padding leave them."""
+    """The geometry, and the input and bias as autocast and named padding leave them. The route casts the weight."""
     w, bias, stride, padding, dilation, groups = conv
     if not (isinstance(w, Tensor) and (bias is None or isinstance(bias, Tensor))):
         raise Unfit(_NOT_PLAIN)
@@ -118,10 +119,8 @@ def _prepared(x: Tensor, conv: Conv, autocast_dtype: torch.dtype | None) -> tupl
     if not 1 <= rank <= 3 or x.dim() != rank + 2:
         raise Unfit("the input is not a batch")
     geometry = geometry_of(rank, stride, 0 if named else padding, dilation, False, 0, groups)
-    if x.dtype is autocast_dtype and bias is None and w.dtype is torch.float32:
-        w = w.to(autocast_dtype)
-    elif autocast_dtype:
-        x, w, *rest = autocast(x, w) if bias is None else autocast(x, w, bias)
+    if autocast_dtype and (x.dtype is not autocast_dtype or bias is not None):
+        x, *rest = autocast(x) if bias is None else autocast(x, bias)
         bias = rest[0] if rest else None
     if named and geometry:
         x, geometry = with_named_padding(x, w, padding, geometry)
@@ -131,8 +130,8 @@ def _prepared(x: Tensor, conv: Conv, autocast_dtype: torch.dtype | None) -> tupl
 
 
 def _plan(call: _Call) -> tuple[Route, bool]:
-    geometry, x, w, bias, norm, _, activation, extras, autocast_dtype = call
-    if not (is_ordinary(*call.tensors) and all(map(torch._C._has_storage, call.tensors))):
+    geometry, x, w, bias, norm, _, activation, extras, autocast_dtype, _ = call
+    if not (is_ordinary(*call.tensors) and signature(*call.tensors)):
         raise Unfit(_NOT_PLAIN)
     if reason := lacks_passes(x.device):
         raise Unfit(reason)
@@ -143,20 +142,25 @@ def _plan(call: _Call) -> tuple[Route, bool]:
     if norm and (reason := norm.objection(len(w) if geometry else x.shape[1], x.dtype, x.device)):
         raise Unfit(reason)
 
+    call = call._replace(differentiable=torch.is_grad_enabled() and any(one.requires_grad for one in call.tensors))
     if geometry is None:
         passes = Passes(_tail(call, View(tuple(x.shape), x.stride())), x.device)
-        return ThroughPasses(None, (), passes, extras.drop), passes.tail.pool != extras.pool
+        return ThroughPasses(None, (), None, passes, extras.drop), passes.tail.pool != extras.pool
+
+    casts = w.is_floating_point() and w.dtype is not torch.float64
+    copy = WeightCopy(w, autocast_dtype if autocast_dtype and casts else w.dtype, extras.channels_last)
+    call = call._replace(w=(w := copy.of(w)))
     if _fits_epilogue(call):
-        return _in_epilogue(call, geometry)
+        return _in_epilogue(call, geometry, copy)
     if norm and norm.training and bias is None and not (extras.drop or extras.pool):
         widened = expansion.output_view(x, w, geometry, norm, activation, extras.feeds_convolutions)
         if widened:
-            return expansion.Expansion(_tail(call, widened), w), False
+            return expansion.Expansion(_tail(call, widened), w, copy), False
 
     inputs = (x, w) if bias is None or norm is None else (x, w, bias)
     epilogue = (BIAS,) * (len(inputs) == 3) + (STATISTICS,) * bool(norm and norm.training)
     passes = Passes(_tail(call, choose_forward(geometry, epilogue, inputs).problem.y), x.device)
-    return ThroughPasses(geometry, epilogue, passes, extras.drop), passes.tail.pool != extras.pool
+    return ThroughPasses(geometry, epilogue, copy, passes, extras.drop), passes.tail.pool != extras.pool
 
 
 def _fits_epilogue(call: _Call) -> bool:
@@ -167,7 +171,7 @@ def _fits_epilogue(call: _Call) -> bool:
     return call.out_dtype is call.x.dtype
 
 
-def _in_epilogue(call: _Call, geometry: Geometry) -> tuple[Route, bool]:
+def _in_epilogue(call: _Call, geometry: Geometry, copy: WeightCopy) -> tuple[Route, bool]:
     x, norm, activation, pool = call.x, call.norm, call.activation, call.extras.pool
     steps = (
         BIAS if call.bias is not None else None,
@@ -179,12 +183,12 @@ def _in_epilogue(call: _Call, geometry: Geometry) -> tuple[Route, bool]:
     view, passes = choose_forward(geometry, epilogue, call.tensors).problem.y, None
     if pool and pooling.applies(pool, view, x.device.type) and not walk.declines(view):
         passes = Passes(Tail(view, x.dtype, x.dtype, pool=pool), x.device)
-    return InEpilogue(geometry, epilogue, activation, call.differentiable, passes), bool(pool and not passes)
+    return InEpilogue(geometry, epilogue, copy, activation, call.differentiable, passes), bool(pool and not passes)
 
 
 def _tail(call: _Call, view: View) -> Tail:
     """What the passes are to do to a tensor with this view, if they can."""
-    geometry, x, _, bias, norm, residual, activation, (drop, pool, *_), _ = call
+    geometry, x, _, bias, norm, residual, activation, (drop, pool, *_), *_ = call
     if reason := walk.declines(view):
         raise Unfit(reason)
     if norm and norm.training and view.numel == view.shape[1]:

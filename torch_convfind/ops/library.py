@@ -25,7 +25,8 @@ gradient = torch.ops.torch_convfind.gradient.default
 
 def takes(*tensors: Any) -> bool:
     """Whether a traced call should become our operator. An exported program gets the standard one."""
-    if torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
+    # In torch 2.11, `is_exporting()` traces to True under torch.compile as well.
+    if torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active():
         return False
     return all(type(t) in (Tensor, torch.nn.Parameter) and t.device.type in ("cpu", "cuda") for t in tensors)
 

@@ -11,27 +11,22 @@ from torch import Tensor
 
 from ..algorithms.passes import batchnorm, walk
 from ..algorithms.passes.tail import IDENTITY, TWO_SLOPES, Slope, Tail
-from ..core.device import Device
 from ..core.epilogue import ACTIVATIONS, Op
-from ..core.problem import DTYPE_NAMES, VECTOR_BYTES
+from ..core.problem import DTYPE_NAMES
 from ..core.view import View
-from ..runtime import driver
 from ..runtime.executable import Executable
+from . import eligibility
+from .copies import laid_out
 from .eligibility import is_plain_backward, lacks_passes
 
 _ABSENT: tuple[Any, ...] = (None,) * len(batchnorm.FORWARD_INPUTS)
 _GRADIENTS = ("grad_x", "g", "grad_gamma", "grad_beta")
 
 
-def target(device: torch.device) -> tuple[Device, driver.Gpu | None]:
-    """What to plan for, and what launches the plans."""
-    return driver.describe_device(device), driver.gpu(device.index) if device.type == "cuda" else None
-
-
 def slope_for(activation: Op, has_residual: bool, device: torch.device) -> Slope:
     if activation == IDENTITY:
         return Slope.NONE
-    masks = has_residual and activation.kind in TWO_SLOPES and target(device)[0].type == "cuda"
+    masks = has_residual and activation.kind in TWO_SLOPES and eligibility.target(device)[0].type == "cuda"
     return Slope.FROM_MASK if masks else Slope.FROM_INPUTS
 
 
@@ -45,7 +40,7 @@ class Passes:
 
     @functools.cached_property
     def _forward(self) -> Executable:
-        description, gpu = target(self._device)
+        description, gpu = eligibility.target(self._device)
         plan, outputs = batchnorm.forward(self.tail, description)
         return Executable(plan, batchnorm.FORWARD_INPUTS, outputs, self._device, self._label, gpu)
 
@@ -77,7 +72,7 @@ class Passes:
         return g if grad_x is None else grad_x, g, grad_gamma, grad_beta
 
     def _load_backward(self, parameters: bool) -> tuple[Executable | None, list[int]]:
-        description, gpu = target(self._device)
+        description, gpu = eligibility.target(self._device)
         plan, outputs = batchnorm.backward(self.tail, description, parameters)
         label = f"the gradient of {self._label}"
         loaded = Executable(plan, batchnorm.BACKWARD_INPUTS, outputs, self._device, label, gpu) if outputs else None
@@ -120,18 +115,6 @@ class Passes:
         found = torch.autograd.grad(out, list(wanted.values()), grad, create_graph=create_graph) if wanted else ()
         gradients = {1: grad} | dict(zip(wanted, found, strict=True))
         return [gradients.get(place) for place in range(len(inputs))]
-
-
-def has_layout(tensor: Tensor, view: View) -> bool:
-    strides = tensor.stride()
-    return strides == view.strides or View(view.shape, strides).significant_strides == view.significant_strides
-
-
-def laid_out(tensor: Tensor, view: View) -> Tensor:
-    """`tensor`, or a copy of it, with this dense layout and aligned for vectors."""
-    if tensor.data_ptr() % VECTOR_BYTES == 0 and has_layout(tensor, view) and not tensor.is_neg():
-        return tensor
-    return tensor.new_empty_strided(*view).copy_(tensor)
 
 
 @functools.lru_cache(maxsize=4096)

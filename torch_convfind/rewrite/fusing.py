@@ -15,6 +15,7 @@ from .graph import leaves, mapped
 from .patching import CONVOLUTIONS, Model, modules_of, patch
 from .program import Program
 from .tracing import TENSOR, is_constant, trace
+from .turning import Turned, may_turn, restored
 from .wrapping import FUSED, Method, divert, unwrapped
 
 _KEPT_PROGRAMS = 8
@@ -69,20 +70,24 @@ def _fused_forward(forward: Method, block: nn.Module, /, *args: Any, **kwargs: A
     return _run(forward, block, args, kwargs)
 
 
-def _run(forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], nested: bool = False) -> Any:
     programs = block.__dict__[FUSED]
     if type(programs) is not Programs:
         programs = block.__dict__[FUSED] = Programs()
-    if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+    if len(args) == 1 and not kwargs and type(args[0]) in (Tensor, Turned):
         key: Hashable = forward
-        tensors = [args[0]]
+        inputs = [args[0]]
     else:
-        key, tensors = (forward, _signature((args, kwargs))), list(leaves((args, kwargs), Tensor))
+        key, inputs = (forward, _signature((args, kwargs))), list(leaves((args, kwargs), Tensor))
     if not has_global_hooks():
         program, modules = _find(programs, key, block) or _trace(programs, key, forward, block, (args, kwargs))
-        if program and modules and program.is_fused:
-            return program.run(modules, tensors)
-    return forward(block, *args, **kwargs)
+        if program and modules and (program.is_fused or (program.calls_blocks and any(map(may_turn, inputs)))):
+            return program.run(modules, inputs, _enter, nested)
+    return forward(block, *map(restored, args), **kwargs)
+
+
+def _enter(forward: Method, block: nn.Module, value: Any) -> Any:
+    return _run(forward, block, (value,), {}, nested=True)
 
 
 def _signature(value: Any) -> Any:
@@ -109,7 +114,7 @@ def _trace(
     if programs.starved:
         return None, None
     programs.credit -= _CREDIT_PER_TRACE
-    args, kwargs = mapped(arguments, lambda value: TENSOR if type(value) is Tensor else value)
+    args, kwargs = mapped(arguments, lambda value: TENSOR if type(value) in (Tensor, Turned) else value)
     program = Program(*trace(block, unwrapped(forward), args, kwargs), block)
     programs.entries = [(key, program), *programs.entries[: _KEPT_PROGRAMS - 1]]
     return program, program.graph.bind(block)

@@ -56,7 +56,11 @@ class Site:
     def extras(self) -> Extras:
         node = self.drop
         drop = None if node is None else lambda ones: node.target(ones, *node.args[1:])
-        return Extras(drop, self.pool, self.forks, self.feeds_convolutions)
+        return Extras(drop, self.pool, self.forks, feeds_convolutions=self.feeds_convolutions)
+
+    @functools.cached_property
+    def turned_extras(self) -> Extras:
+        return self.extras._replace(channels_last=True)
 
     @functools.cached_property
     def before_add(self) -> Site | None:

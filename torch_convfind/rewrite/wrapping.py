@@ -29,6 +29,12 @@ def unwrapped(method: Method) -> Method:
     return method
 
 
+def diverted(method: Method, flag: str) -> Method | None:
+    """What `method` wraps, if it is the wrapper for this flag."""
+    existing, inner = _wrappers.get(method, (None, None))
+    return inner if existing == flag else None
+
+
 def divert(cls: type, name: str, flag: str, route: Method) -> None:
     """Make flagged instances call `route(method, self, *args, **kwargs)` in place of `cls`'s method. Idempotent."""
     owner = next(base for base in cls.__mro__ if name in vars(base))

@@ -73,11 +73,10 @@ def _moments(tail: Tail, c: int, device: Device, gram: bool) -> Plan:
     slices = ceil_div(k, 256 if wide <= 32 else 128)
     width = ceil_div(k, 16 * slices) * 16
     row_bytes = 2 * wide + 16 + (0 if gram else (1 + masks) * (2 * width + 16))
-    resident = 1 if gram else 2
-    room = min(device.shared_bytes // resident - 1024, 112 << 10) // _STAGES
+    resident, room = 2, (device.shared_bytes // 2 - 1024) // _STAGES
     if room < 16 * row_bytes:
         resident, room = 1, device.shared_bytes // _STAGES
-    rows = min(room // row_bytes // 16 * 16, 256)
+    rows = min(room // row_bytes // 16 * 16, 8192 // wide // 16 * 16, 256)  # a larger tile would need more registers
     parts = min(ceil_div(tail.count, rows), max(1, device.processors * resident // slices))
     constants: Constants = {
         "T": tail.dtype,

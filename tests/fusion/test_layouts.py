@@ -1,0 +1,158 @@
+"""An NCHW model runs channels-last inside, and nothing outside can tell."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchvision.models import resnet
+
+import torch_convfind as cf
+from torch_convfind.ops import copies
+from torch_convfind.rewrite import turning
+
+from .compare import Block, assert_agree, image, twins
+from .test_models import SMALL
+
+
+@pytest.fixture(autouse=True)
+def turns(monkeypatch):
+    """Turns on the CPU and in float64 too, and lists the layout changes that a forward makes."""
+    made = []
+
+    def relaid(tensor, channels_last):
+        result = copies.relaid(tensor, channels_last)
+        made.extend([channels_last] * (result is not tensor))
+        return result
+
+    monkeypatch.setattr(turning, "pays", lambda x: True)
+    monkeypatch.setattr(turning, "relaid", relaid)
+    return made
+
+
+def test_a_resnet_turns_once_on_the_way_in_and_once_on_the_way_out(device, turns):
+    body = resnet.ResNet(resnet.BasicBlock, [2, 1, 1, 1])
+    stock, fused = twins(nn.Sequential(*list(body.children())[:6]).to(device, torch.float64))
+    assert_agree(stock, fused, image(2, 3, 36, 36, device=device))
+    assert turns == [True, False]
+    mine = [str(row.problem) for row in cf.report() if "2x64x9x9" in str(row.problem)]
+    assert mine
+    assert all("nhwc" in problem for problem in mine)
+    assert all(parameter.grad.is_contiguous() for parameter in fused.parameters())
+    with torch.no_grad():
+        torch.testing.assert_close(*(m.eval()(image(2, 3, 36, 36, device=device)).view(2, -1) for m in (fused, stock)))
+
+
+@pytest.mark.parametrize(
+    "name", ["torchvision efficientnet", "torchvision densenet", "timm resnet", "timm pre-activation"]
+)
+def test_models_agree(device, name, turns):
+    stock, fused = twins(SMALL[name]().to(device, torch.float64))
+    assert_agree(stock, fused, image(3, 3, 40, 40, device=device))
+    assert 0 < len(turns) <= (16 if "densenet" in name else 4)
+
+
+class Doubling(nn.Module):
+    """Cannot be traced, needs stock's strides, and changes its input in place."""
+
+    def forward(self, x):
+        with torch.enable_grad():
+            x.view(-1).mul_(2)
+        return x
+
+
+class Inner(Block):
+    def __init__(self):
+        super().__init__()
+        self.doubling = Doubling()
+
+    def forward(self, x):
+        return self.bn1(self.conv1(self.doubling(x))) + x
+
+
+class Outer(Block):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.block = Inner(), Block()
+
+
+def views(self, x):
+    return self.block(self.block(x)).view(len(x), -1)
+
+
+def changed_by_a_child(self, x):
+    out = self.bn1(self.conv1(x))
+    return self.inner(out) + out
+
+
+def changed_through_an_alias(self, x):
+    out = self.bn1(self.conv1(x)) * 1
+    alias = out
+    alias += x
+    alias[:, 0] = 0
+    return self.block(out), out
+
+
+def dropout_and_strides(self, x):
+    out = self.block(x)
+    return F.dropout(out, 0.5, self.training), out * out.stride(1)
+
+
+def mixed_layouts(self, x):
+    other = x.contiguous(memory_format=torch.channels_last)
+    out = self.block(x)
+    return other + out, other + self.bn1(self.conv1(out)), torch.cat([out, x], 1), out.mean(2)
+
+
+def gated(self, x):
+    out = self.block(x)
+    gate = self.conv2(out.mean((2, 3), keepdim=True)).sigmoid()
+    return out * gate, self.conv1(F.interpolate(gate, size=4))
+
+
+@pytest.mark.parametrize(
+    "forward", [views, changed_by_a_child, changed_through_an_alias, dropout_and_strides, mixed_layouts, gated]
+)
+def test_nothing_sees_the_layout(forward, turns):
+    stock, fused = twins(type("Wired", (Outer,), {"forward": forward})())
+    assert_agree(stock, fused, image())
+    assert True in turns
+
+
+def test_hooks_and_gradients_get_stocks_strides():
+    _, fused = twins(nn.Sequential(Block(), Block(), Block()))
+    x, seen = image().requires_grad_() * 1, []
+    x.register_hook(lambda grad: seen.append(grad))
+    fused[1].register_forward_hook(lambda module, args, out: seen.extend([args[0], out]))
+    fused(x).square().sum().backward()
+    assert [tensor.stride() for tensor in seen] == [x.stride()] * 3
+
+
+def test_channels_last_weights_keep_stocks_channels_last_output():
+    stock, fused = twins(nn.Sequential(Block(), Block().to(memory_format=torch.channels_last), Block()))
+    assert_agree(stock, fused, image())
+
+
+def test_second_derivatives_under_autocast(device):
+    results = []
+    for model in twins(nn.Sequential(Block(), Block()).to(device, torch.float32)):
+        x = image(8, 4, 8, 8, dtype=torch.bfloat16, device=device).requires_grad_()
+        with torch.autocast(device, torch.bfloat16):
+            out = model(x)
+        (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        weights = [block.conv1.weight for block in model]
+        results.append(torch.stack(torch.autograd.grad(grad.square().sum(), weights)))
+    assert (results[0] - results[1]).norm() < 0.25 * results[0].norm()
+
+
+def test_our_kernels_transpose_and_cast_exactly(kernels):
+    x = torch.randn(3, 24, 5, 8, device=kernels)
+    nhwc = copies.relaid(x, channels_last=True)
+    assert nhwc.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(nhwc, x)
+    assert torch.equal(copies.relaid(nhwc, channels_last=False).view(-1), x.view(-1))
+    for w, channels_last in ((x, False), (nhwc, False), (x, True), (x[..., ::2], False)):
+        copy = copies.WeightCopy(w, torch.bfloat16, channels_last)
+        narrow = copy.of(w)
+        assert torch.equal(narrow, w.bfloat16())
+        assert narrow.is_contiguous() != (channels_last or w is nhwc)
+        torch.testing.assert_close(copy.gradient(narrow), w.bfloat16().float(), rtol=0, atol=0, check_stride=True)

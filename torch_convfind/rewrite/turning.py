@@ -1,0 +1,114 @@
+"""Keeps an NCHW model channels-last inside, where nothing can tell.
+
+A value that stock would have contiguous travels between sites, and between fused blocks, in a `Turned` box. Any call
+that is not known to be blind to layout gets it back with stock's strides.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..core.problem import tf32_allowed
+from ..core.view import View
+from ..ops.copies import relaid
+from ..ops.eligibility import is_ordinary, lacks_passes
+from . import known
+from .graph import Kind, Node, leaves, mapped
+
+_BLIND = {
+    *known.ACTIVATIONS,
+    *known.ADDS,
+    *known.ADDS_IN_PLACE,
+    *(operator.mul, operator.imul, torch.mul, known.Method("mul"), torch.mean, known.Method("mean"), torch.cat),
+    *(F.max_pool2d, F.adaptive_avg_pool2d, known.Method("size"), known.Method("dim")),
+}
+
+
+class Turned:
+    """Every alias of the tensor shares this box, so that all see the same copy once it is restored."""
+
+    __slots__ = ("is_restored", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.is_restored = tensor, False
+
+
+def restored(value: Any) -> Any:
+    """`value` as stock would have it."""
+    if type(value) is not Turned:
+        return value
+    if not value.is_restored:
+        value.tensor, value.is_restored = relaid(value.tensor, channels_last=False), True
+    return value.tensor
+
+
+def turned(value: Any) -> Any:
+    """The channels-last tensor of a value that is `plainly_contiguous`."""
+    return value if value is None else relaid(_tensor(value), channels_last=True)
+
+
+def _tensor(value: Any) -> Any:
+    return value.tensor if type(value) is Turned else value
+
+
+def is_turned(value: Any) -> bool:
+    return type(value) is Turned and not value.is_restored
+
+
+@functools.lru_cache(maxsize=4096)
+def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
+    return View.dense(shape).strides
+
+
+def plainly_contiguous(value: Any) -> bool:
+    """Whether stock has this as a 4-D tensor with strides that suggest no other layout."""
+    if is_turned(value):
+        return True
+    tensor = _tensor(value)
+    if not (is_ordinary(tensor) and tensor.layout is torch.strided and not tensor.is_nested):
+        return False
+    return tensor.is_contiguous() and tensor.dim() == 4 and tensor.stride() == _contiguous_strides(tensor.shape)
+
+
+def pays(x: Tensor) -> bool:
+    """Whether convolutions of `x` run on tensor cores, whose kernels are channels-last."""
+    if not x.is_cuda or lacks_passes(x.device):
+        return False
+    return x.itemsize == 2 or (x.dtype is torch.float32 and (torch.is_autocast_enabled("cuda") or tf32_allowed()))
+
+
+def may_turn(value: Any) -> bool:
+    return is_turned(value) or (plainly_contiguous(value) and pays(_tensor(value)))
+
+
+def is_blind(node: Node) -> bool:
+    """Whether the call's values, random draws included, are the same in either layout."""
+    if node.kind is not Kind.FUNCTION or "out" in node.kwargs or node.kwargs.get("return_indices"):
+        return node.kind is Kind.DROP
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
+    if node.target is F.avg_pool2d:
+        return (node.args[3] if len(node.args) > 3 else node.kwargs.get("padding", 0)) == 0
+    return node.target in _BLIND
+
+
+def call(function: Callable[..., Any], args: Any, kwargs: Any, blind: bool) -> Any:
+    """Calls `function` on arguments that may hold boxes."""
+    boxes = list(leaves((args, kwargs), Turned))
+    if not boxes:
+        return function(*args, **kwargs)
+    others: list[Any] = []
+    mapped((args, kwargs), lambda value: isinstance(value, Tensor) and others.append(value))
+    blind = blind and any(map(is_turned, boxes)) and all(map(plainly_contiguous, [*boxes, *others]))
+    result = function(*mapped(args, _tensor if blind else restored), **mapped(kwargs, _tensor if blind else restored))
+    if not blind or not isinstance(result, Tensor) or any(result is other for other in others):
+        return result
+    in_place = next((box for box in boxes if box.tensor is result), None)
+    return in_place or (Turned(result) if result.dim() == 4 else result.contiguous())
