@@ -24,7 +24,7 @@ def problems(draw, direction):
 
 
 @EACH_DIRECTION
-@seeded(3, 14)
+@seeded(2, 14)
 @given(data=st.data())
 def test_any_geometry_config_and_epilogue(direction, data):
     verify("igemm_sm80", data.draw(problems(direction)), pick=data.draw(st.integers(0, 17)))

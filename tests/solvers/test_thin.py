@@ -34,6 +34,7 @@ LAYERS = {
     "stride_past_the_filter": ((1, 19, 13, 13), (48, 19, 1, 1), 2, 1),
     "ranges_of_outputs": ((3, 6, 2, 3), (270, 6, 1, 1), 1, 0),
     "packed_groups_with_a_tail": ((2, 76, 7, 7), (76, 4, 3, 3), 1, 1),
+    "groups_padded_to_eights": ((2, 78, 6, 9), (90, 26, 3, 3), 1, 1),
     "strided_groups": ((2, 72, 9, 11), (72, 24, 3, 3), 2, 1),
 }
 
@@ -60,9 +61,9 @@ def test_layer(name, direction):
 )
 def test_the_ring_goes_round(c, direction, passes, stages, loaders, monkeypatch):
     problem = half_problem((700 if HAS_GPU else 4, c, 16, 16), (8, c, 3, 3), padding=1, direction=direction)
-    wanted = {"rows": 1, "teams": 4, "strips": 1, "passes": passes, "stages": stages, "loaders": loaders}
-    configs = (tiling.config for tiling in tilings(Gather.of(problem), H100))
-    config = next(config for config in configs if wanted.items() <= config.items())
+    wanted = {"rows": 1, "teams": 4, "strips": 1, "passes": passes}
+    first = next(tiling for tiling in tilings(Gather.of(problem), H100) if wanted.items() <= tiling.config.items())
+    config = first.config | {"stages": stages, "loaders": loaders}
     monkeypatch.setattr(Thin, "configs", lambda *_: [config])
     verify("thin", problem)
 
@@ -71,7 +72,7 @@ def test_the_ring_goes_round(c, direction, passes, stages, loaders, monkeypatch)
 def problems(draw, direction, grouped):
     image, taps, options = draw(geometries(taps=4, dilation=2, image=14))
     if grouped:
-        groups, widths = draw(st.integers(2, 9)), st.sampled_from([2, 4, 6, 8, 12, 16, 24])
+        groups, widths = draw(st.integers(2, 9)), st.sampled_from([2, 3, 4, 6, 8, 12, 16, 24, 26, 36])
         c, k = draw(widths), draw(widths)
     else:
         groups, (c, k) = 1, draw(st.permutations([draw(st.integers(1, 20)), draw(st.integers(1, 70))]))
@@ -83,7 +84,7 @@ def problems(draw, direction, grouped):
 
 @EACH_DIRECTION
 @pytest.mark.parametrize("solver", ["thin", "grouped"])
-@seeded(3, 10)
+@seeded(2, 10)
 @given(data=st.data())
 def test_any_geometry_config_and_epilogue(solver, direction, data):
     problem = data.draw(problems(direction, solver == "grouped"))

@@ -29,7 +29,8 @@ struct Gather {
   static constexpr int POSITIONS = Config::IMAGES * Config::BANDS * Config::COLS, STRIPS = ceil_div(POSITIONS, 16);
 
   struct SourceBox {
-    static constexpr int CHANNELS = Config::GROUPS * SOURCE_GROUP, CHUNKS = Config::BLOCK_GROUPS * DEPTH;
+    static constexpr int CHANNELS = Config::GROUPS * SOURCE_GROUP, GROUP_WIDTH = SOURCE_WIDTH;
+    static constexpr int CHUNKS = Config::BLOCK_GROUPS * DEPTH;
     static constexpr int IMAGES = Config::IMAGES, ROWS = Config::SOURCE_ROWS, COLS = Config::SOURCE_COLS;
     static constexpr int FOLD = Config::FOLD ? Config::WINDOW : 1, FOLD_STRIDE = Config::FOLD ? Config::COL_STRIDE : 1;
     static constexpr int STRIDE = Config::COL_STRIDE / FOLD_STRIDE;

@@ -15,9 +15,9 @@ struct Corner {
   int image, row, col;
 };
 
-// `Box` gives the tensor's CHANNELS, the box's IMAGES, ROWS, COLS and CHUNKS, and its pitches in bytes. What lies
-// outside the tensor reads as zero. Columns are sorted by their remainder modulo STRIDE, so that the pixels that a
-// strided filter tap meets are neighbours in shared memory.
+// `Box` gives the tensor's CHANNELS and GROUP_WIDTH, the box's IMAGES, ROWS, COLS and CHUNKS, and its pitches in bytes.
+// What lies outside the tensor reads as zero. Columns are sorted by their remainder modulo STRIDE, so that the pixels
+// that a strided filter tap meets are neighbours in shared memory.
 //
 // With an even channel count, cp.async puts every piece in its place. Otherwise (RAW_PITCH > 0) it copies whole rows as
 // they lie, and `repack` cuts them up. A column may then hold a run of FOLD pixels, each run FOLD_STRIDE pixels after
@@ -75,9 +75,10 @@ struct Tile {
 
   // A thread keeps its column and channels and walks down the rows, so a copy costs one test and one addition.
   static DEVICE void fetch_pieces(u32 stage, const Images<T>& from, Corner corner, int first_channel) {
-    constexpr int VECTOR = CHANNELS % 8 == 0 ? 8 : CHANNELS % 4 == 0 ? 4 : 2, PIECES = Box::CHUNKS * 8 / VECTOR;
+    constexpr int BOTH = CHANNELS | Box::GROUP_WIDTH;
+    constexpr int VECTOR = BOTH % 8 == 0 ? 8 : BOTH % 4 == 0 ? 4 : 2, PIECES = Box::CHUNKS * 8 / VECTOR;
     constexpr int LINE = IMAGES * COLS * PIECES, SHARES = LINE < Threads::COUNT ? Threads::COUNT / LINE : 1;
-    static_assert(CHANNELS % 2 == 0, "cp.async copies at least 4 bytes");
+    static_assert(BOTH % 2 == 0, "cp.async copies at least 4 bytes");
 #pragma unroll 1
     for (u32 i = Threads::index(); i < SHARES * LINE; i += Threads::COUNT) {
       const u32 piece = i % PIECES, col = i / PIECES % COLS, image = i / (PIECES * COLS) % IMAGES;

@@ -44,7 +44,8 @@ struct ThinWeights {
                        Y_COUNT = Share::Y_COUNT;
 
   struct TargetBox {
-    static constexpr int CHANNELS = G::TARGET_CHANNELS, CHUNKS = Config::BLOCK_GROUPS * Config::BLOCK_TILES;
+    static constexpr int CHANNELS = G::TARGET_CHANNELS, GROUP_WIDTH = G::TARGET_WIDTH;
+    static constexpr int CHUNKS = Config::BLOCK_GROUPS * Config::BLOCK_TILES;
     static constexpr int IMAGES = Config::IMAGES, ROWS = Config::BANDS * G::BAND_ROWS, COLS = Config::COLS;
     static constexpr int FOLD = 1, FOLD_STRIDE = 1, STRIDE = 1;
     static constexpr int ROW_PITCH = Config::TARGET_ROW_PITCH, IMAGE_PITCH = Config::TARGET_IMAGE_PITCH,

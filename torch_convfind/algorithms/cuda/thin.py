@@ -16,7 +16,7 @@ from ..passes import reduce
 from . import thin_cost
 from .requirements import unless_half_channels_last
 from .thin_gather import Gather
-from .thin_tiling import Schedule, Split, Team, Tiling, sum_registers, tile, tilings
+from .thin_tiling import Schedule, Split, Team, Tiling, sum_registers, tile, tilings, with_each_ring
 
 _MOST_THIN_CHANNELS = 48
 _MOST_GROUP_CHANNELS = 64
@@ -34,10 +34,15 @@ def _fits(problem: Problem, device: Device) -> bool:
 def _ranked(problem: Problem, device: Device) -> list[Config]:
     """By predicted time. The prediction errs alike on like configs, so each is set back by those before it."""
     gather = Gather.of(problem)
-    times = {tiling: thin_cost.cycles(thin_cost.work(gather, device, tiling)) for tiling in tilings(gather, device)}
+
+    def predicted(tiling: Tiling) -> float:
+        return thin_cost.cycles(thin_cost.work(gather, device, tiling))
+
+    promising = sorted(tilings(gather, device), key=predicted)[:_MOST_CONFIGS]
+    times = {other: predicted(other) for tiling in promising for other in with_each_ring(gather, device, tiling)}
     distinct: dict[object, Tiling] = {}
     earlier: Counter[object] = Counter()
-    for tiling in sorted(times, key=times.__getitem__)[: 5 * _MOST_CONFIGS]:
+    for tiling in sorted(times, key=times.__getitem__):
         split, schedule = tiling.team.split, tiling.schedule
         if distinct.setdefault((split, tiling.shape, schedule._replace(strips=0)), tiling) is tiling:
             families = (split, (split, schedule.rows), (split, tiling.shape, schedule.loaders > 0))

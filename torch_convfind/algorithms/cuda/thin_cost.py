@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
 
 class Rates(NamedTuple):
-    """Cycles for each unit of work, fitted to times on an H100."""
+    """Cycles for each unit of `Work`, and a few pure factors: a least-squares fit to times on an H100."""
 
     mma: float = 8.25
     matrix: float = 0.95
@@ -61,7 +61,7 @@ class Rates(NamedTuple):
     fill: float = 0.568
     launch: float = 6340.0
     sum_launch: float = 1250.0
-    overlap: float = 3.03
+    overlap: float = 3.03  # this and the next are powers of norms
     streaming: float = 6.06
     blocked_byte: float = 0.0105
     split_sector: float = 0.324
@@ -156,9 +156,9 @@ def cycles(w: Work, r: Rates = _FITTED) -> float:
     memory, loading = w.memory * r.byte * (1 + scatter), w.blocks * w.loaded * r.loaded_byte
     waiting = (r.latency + loading) / (w.stages - 1)
     steady = _norm(r.streaming, w.turns * turn, memory, w.turns * loading, w.turns * waiting)
-
     steady *= 1 + r.neighbour * (w.blocks > 1)
 
+    # Filling and draining the ring, and reading the filters or adding up their gradient
     ends = r.fill / (1 / turn + w.turns / memory) + alone * w.blocks * w.loaded * (w.stages - 2) * r.first_byte
     if_weights = r.sum_launch + r.part * w.parts + w.blocks * w.filters * r.sum_byte
     return r.launch + steady + ends + (w.parts > 0) * if_weights + (w.parts == 0) * w.blocks * w.filters * r.filter_byte

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from ...core.plan import Constants, ceil_div
 from ...core.problem import DIRECTIONS, Problem
 
+_WIDEST_PACK = 48
+
 
 class Axis(NamedTuple):
     """Position i stands for `phases` target pixels, and reads `reach` source pixels from i * stride + origin on."""
@@ -114,6 +116,8 @@ class Gather:
         groups, down, across = problem.geometry.groups, Axis.of(problem, 0), Axis.of(problem, 1)
         channels = source.shape[1], target.shape[1]
         pack = min(groups, 8 // math.gcd(8, channels[0] // groups, channels[1] // groups))
+        if max(channels) // groups * pack > _WIDEST_PACK and math.gcd(*channels) // groups % 2 == 0:
+            pack = 1  # padding each group to a multiple of 8 now wastes less than the zeros between groups
         widths = channels[0] // groups * pack, channels[1] // groups * pack
         size = ceil_div(target.shape[2], down.phases), ceil_div(target.shape[3], across.phases)
         return Gather(problem, down, across, pack, ceil_div(groups, pack), *channels, *widths, size)
@@ -127,7 +131,7 @@ class Gather:
     def store_vector(self) -> int:
         """How many of a position's outputs are always neighbours in memory, and aligned."""
         if self.groups > 1:
-            return math.gcd(8, self.target_channels)
+            return math.gcd(8, self.target_channels, self.target_width)
         width = (self.problem.x if self.problem.direction == "bwd_data" else self.problem.y).shape[3]
         return math.gcd(8, self.target_channels * math.gcd(self.across.phases, width))
 

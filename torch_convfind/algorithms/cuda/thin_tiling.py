@@ -13,6 +13,7 @@ from .thin_gather import Box, Gather, Shape
 _MOST_WARPS = 16
 _MOST_UNROLLED_MMAS = 1500
 _MOST_REPACKED_CHUNKS = 8
+_STAGES, _LOADERS = (2, 3), (0, 2, 4)
 
 
 class Split(NamedTuple):
@@ -163,7 +164,7 @@ def _reductions(gather: Gather) -> Iterator[tuple[int, int]]:
 
 def _block_groups(gather: Gather, passes: int) -> list[int]:
     """Enough groups for 48 to 256 bytes of each pixel, or all."""
-    if passes > 1:
+    if passes > 1 or (gather.source_width | gather.target_width) % 8:
         return [1]
     width = max(gather.source_width, gather.target_width)
     wanted = {max(1, channels // width) for channels in (32, 64, 80, 128)}
@@ -203,15 +204,20 @@ def _schedules(gather: Gather, team: Team) -> Iterator[Schedule]:
             continue
         for teams, strips in itertools.product(counts, (1, 2) if weights or split.passes == 1 else (1,)):
             if team.warps * teams <= _MOST_WARPS:
-                for stages, loaders in itertools.product((2, 3), (0, 2, 4)):
-                    yield Schedule(rows, teams, strips, stages, loaders)
+                yield from (Schedule(rows, teams, strips, _STAGES[0], loaders) for loaders in _LOADERS[::2])
 
 
 def tilings(gather: Gather, device: Device) -> Iterator[Tiling]:
-    """Every config that fits."""
+    """Every way to share out the work that fits, with the shortest ring. `with_each_ring` gives the rest."""
     for split in _splits(gather):
         team = Team.of(gather, split)
         if gather.problem.direction == "bwd_weights" or filter_bytes(gather, team) < 0.7 * device.shared_bytes:
             for schedule in _schedules(gather, team):
                 if tiling := tile(gather, device, team, schedule):
                     yield tiling
+
+
+def with_each_ring(gather: Gather, device: Device, tiling: Tiling) -> Iterator[Tiling]:
+    for stages, loaders in itertools.product(_STAGES, _LOADERS):
+        if other := tile(gather, device, tiling.team, tiling.schedule._replace(stages=stages, loaders=loaders)):
+            yield other
