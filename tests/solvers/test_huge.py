@@ -82,7 +82,8 @@ def _far_apart(problem):
 
 
 ON_GPU = {
-    "reported depthwise": (_reported(1, 2, 32800, 32800), ["depthwise_volume", "direct", "im2col_gemm"]),
+    "reported depthwise": (_reported(1, 2, 32800, 32800), ["depthwise_volume", "direct"]),
+    "dense": (problem_of("past 2^31", "bwd_data"), ["im2col_gemm"]),
     "reported video": (_reported(1, 16, 124, 1282, 722), ["thin", "igemm_sm80"]),
     "depthwise fwd": (problem_of("past 2^31, depthwise 3-D", "fwd", epilogue=["statistics"]), ["depthwise_volume"]),
     "depthwise bwd_weights": (problem_of("past 2^31, depthwise 3-D", "bwd_weights"), ["depthwise_volume"]),

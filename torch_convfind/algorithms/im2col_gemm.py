@@ -35,6 +35,7 @@ _THREADS = 256
 _TILE_KIB = {"cuda": (1 << 18, 1 << 16, 1 << 13, 1 << 10, 1 << 6), "cpu": (1 << 13, 1 << 11, 1 << 15, 1 << 9, 1 << 6)}
 # Every tile is steps in the plan, so smaller sizes are offered only while they make no more than this many.
 _ALWAYS_OFFERED_KIB, _MOST_SMALL_TILES = 1 << 13, 4096
+_MOST_DEPTHWISE_COLUMNS = 1 << 32  # beyond this, planning takes longer than `direct` does to run
 _ONES, _ZEROS = (1, 1, 1), (0, 0, 0)
 
 Box = tuple[range, ...]  # images, depth, height, width
@@ -276,6 +277,8 @@ class Im2colGemm(Solver):
         extents = [size + 2 * pad for size, pad in zip(problem.x.shape[2:], g.padding, strict=True)]
         if max(problem.w.numel, *extents, *g.stride, *g.dilation) >= 1 << 30:
             return "it takes no filter or padded axis of 2^30 elements or more"
+        if problem.w.shape[1] == 1 < g.groups and _column_count(problem) > _MOST_DEPTHWISE_COLUMNS:
+            return "it takes no depthwise layer that unfolds to more than 2^32 elements"
         return "it computes no statistics" if problem.has("statistics") else None
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
