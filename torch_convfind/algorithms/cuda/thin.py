@@ -144,7 +144,8 @@ class _ResidentFilters(Solver):
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         gather = Gather.of(problem)
-        split, schedule = (kind(*(config[field] for field in kind._fields)) for kind in (Split, Schedule))
+        split = Split._make(config[field] for field in Split._fields)
+        schedule = Schedule._make(config[field] for field in Schedule._fields)
         tiling = tile(gather, device, Team.of(gather, split), schedule)
         assert tiling is not None, "the config is not one of this problem's"
         build = _weights_plan if problem.direction == "bwd_weights" else _data_plan
