@@ -34,7 +34,7 @@ FAMILIES = {
     "igemm_planar": ((32, 64, 28, 28), (64, 64, 3, 3), FP32 | {"tf32": True}),
     "depthwise_rows": ((32, 96, 28, 28), (96, 1, 3, 3), {"groups": 96}),
     "depthwise_planes": ((32, 96, 28, 28), (96, 1, 3, 3), FP32 | {"groups": 96}),
-    "depthwise_toeplitz": ((32, 96, 8, 8), (96, 1, 5, 5), {"groups": 96, "channels_last": False}),
+    "depthwise_toeplitz": ((32, 96, 28, 28), (96, 1, 7, 7), {"groups": 96, "channels_last": False}),
     "depthwise_volume": ((4, 48, 8, 28, 28), (48, 1, 3, 3, 3), {"groups": 48}),
     "direct": ((2, 8, 9, 9), (8, 8, 3, 3), {"dtype": torch.float64}),
     "im2col_gemm": ((2, 8, 9, 9), (8, 8, 3, 3), {}),

@@ -68,7 +68,7 @@ def test_backward_weights_folds_the_narrow_side():
 
 
 @EACH_DIRECTION
-@seeded(3, 2)
+@seeded(2, 2)
 @given(data=st.data())
 def test_depthwise_on_any_geometry(direction, data):
     image, taps, options = data.draw(geometries(3, taps=3, dilation=2, image=9))

@@ -31,7 +31,9 @@ struct Toeplitz {
   // A row of the table holds taps (s, s + 1) for s from -1 to S - 1, then zeros.
   static constexpr int TABLE_PITCH = S + 2;
   // A small band stays in registers, which needs the loops over columns unrolled.
-  static constexpr int UNROLL = Config::RESIDENT ? 64 : 1;
+  // The counts are exact, because the compiler for sm_100 and later makes every copy that a count allows.
+  static constexpr int UNROLL = Config::RESIDENT ? ceil_div(Config::OUT_UNITS, 2) : 1,
+                       UNROLL_BAND = Config::RESIDENT ? ceil_div(Band<Config>::UNITS + 1, 2) : 1;
 
   struct Params {
     const T *in, *w;
@@ -97,7 +99,7 @@ struct Toeplitz {
       for (int unit = 0; unit < Config::OUT_UNITS; unit += 2) {
         float sums[DEPTH][4] = {};
         const int last = min(min(unit + 1, Config::OUT_UNITS - 1) + FARTHEST, Config::IN_UNITS - 1);
-#pragma unroll UNROLL
+#pragma unroll UNROLL_BAND
         for (int source = max(0, unit + NEAREST); source <= last; source += 2) {
           u32 fragments[DEPTH + R - 1][2];
           UNROLLED (int r = 0; r < R; ++r) {
