@@ -178,7 +178,7 @@ def test_tuning_leaves_no_trace(device):
 def test_short_of_memory_it_serves_stock_and_tries_again_at_the_end(monkeypatch):
     with cf.tuning():
         with monkeypatch.context() as patch:
-            patch.setattr(rank, "trials", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+            patch.setattr(rank, "trials", lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8))
             cf.conv2d(*operands())
         assert cf.report()[0].source == "stock"
     cf.conv2d(*operands())

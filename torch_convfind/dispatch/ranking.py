@@ -19,6 +19,7 @@ from ..runtime.executable import Executable
 from ..runtime.inspection import KernelInfo, inspect
 from ..search import limits
 from ..search.contest import apart_from_the_program
+from ..search.deadline import OutOfTime
 from ..search.entrants import current, entrants, result_of
 from . import choosing, searching
 from .reporting import table
@@ -128,7 +129,7 @@ def find(problem: Problem, *, order: Literal["time", "workspace"] = "time") -> R
     with state.lock:
         try:
             unstored = searching.search(problem, where, policy, session)
-        except limits.OutOfTime:
+        except OutOfTime:
             candidates, unstored = entrants(problem, device, policy)
             unstored += [replace(result_of(c), status="declined", reason="the budget is spent") for c in candidates]
     record = store.load(problem, device)

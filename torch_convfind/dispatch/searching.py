@@ -19,6 +19,7 @@ from ..records.record import Record, Result, ranked
 from ..runtime import files
 from ..runtime.driver import describe_device
 from ..search import isolation, limits, rank
+from ..search.deadline import OutOfTime, seconds_until
 from ..search.entrants import current, entrants, identity, is_covered, offered, result_of
 from .scope import Session, state
 
@@ -58,7 +59,7 @@ def search(problem: Problem, where: torch.device, policy: Policy, session: Sessi
     if not candidates or (record and not forced and is_covered(candidates, record.results)):
         return declined
     began = time.monotonic()
-    limits.seconds_until(deadline := began + seconds_left(session))
+    seconds_until(deadline := began + seconds_left(session))
     _show(session, problem)
     earlier = record.results if record and record.is_local and not forced else ()
     # What was rejected may have hung or crashed, so only `force` runs it again.
@@ -127,7 +128,7 @@ def search_or_postpone(problem: Problem, where: torch.device, policy: Policy, se
     try:
         if all(result.reason != limits.OUT_OF_MEMORY for result in search(problem, where, policy, session)):
             return True
-    except limits.OutOfTime:
+    except OutOfTime:
         return False
     except isolation.WorkerError as error:
         files.warn_once("worker", f"{problem} is not tuned: {error}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -57,12 +58,14 @@ def seeded_inputs(
 class Trial:
     """One set of operands with its reference, on which any number of plans can be checked."""
 
-    def __init__(self, problem: Problem, device: torch.device, exact: bool, seed: int = 0) -> None:
+    def __init__(
+        self, problem: Problem, device: torch.device, exact: bool, seed: int = 0, deadline: float = math.inf
+    ) -> None:
         self.problem, self.device = problem, device
         self._make_inputs = functools.partial(seeded_inputs, problem, device, exact, seed)
         self.inputs = self._make_inputs()
         self._originals = {name: tensor.clone() for name, tensor in self.inputs.items()}
-        self._reference = reference(problem, self.inputs)
+        self._reference = reference(problem, self.inputs, deadline)
         relative = 2e-4 + problem.reduction_length * 2.0**-26 + 1e-2 * problem.tf32
         if problem.dtype == torch.float64:
             relative *= 2.0**-29
@@ -122,6 +125,6 @@ def _check_statistics(output: torch.Tensor, statistics: torch.Tensor) -> None:
         raise WrongResult(f"the statistics of channel {int(wrong[0])} do not describe the output")
 
 
-def trials(problem: Problem, device: torch.device, seed: int = 0) -> Iterator[Trial]:
+def trials(problem: Problem, device: torch.device, seed: int = 0, deadline: float = math.inf) -> Iterator[Trial]:
     """The two passes of the check, made one at a time: exact sums, then normal operands."""
-    return (Trial(problem, device, exact, seed) for exact in (True, False))
+    return (Trial(problem, device, exact, seed, deadline) for exact in (True, False))

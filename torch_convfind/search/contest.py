@@ -21,6 +21,7 @@ from ..records.record import Status
 from ..runtime.executable import Executable, wait_for
 from . import limits
 from .check import WrongResult
+from .deadline import seconds_until
 from .entrants import result_of
 
 _T = TypeVar("_T")
@@ -72,13 +73,13 @@ class Contest:
     def __init__(self, candidates: Sequence[Candidate], where: torch.device, deadline: float, watch: Watch | None):
         self.problem, self.where = candidates[0].problem, where
         self.entries = [Entry(number, candidate, where) for number, candidate in enumerate(candidates)]
-        self._deadline, self._watch = deadline, watch or (lambda number: None)
+        self.deadline, self._watch = deadline, watch or (lambda number: None)
 
     def attempt(self, entry: Entry, work: Callable[..., _T], *arguments: Any) -> _T | None:
         """Runs some of a candidate's code, unless it is out of the running. If that raises, it is rejected."""
         if entry.result.status != "timed":
             return None
-        limits.seconds_until(self._deadline)
+        seconds_until(self.deadline)
         wait_for(self.where)
         self._watch(entry.number)
         outcome = None

@@ -24,6 +24,7 @@ from ..records.record import Result
 from ..runtime import compiler, files
 from ..runtime.executable import wait_for
 from . import limits
+from .deadline import seconds_until
 from .entrants import result_of
 from .worker import IDLE_SECONDS, Job, Settings
 
@@ -70,8 +71,8 @@ class _Worker:
                 self._process.wait(5)
 
     def _receive(self, patience: float, deadline: float) -> tuple[str, Any]:
-        if not self._connection.poll(min(patience, _LONGEST_OTHER_SECONDS, limits.seconds_until(deadline) or math.inf)):
-            limits.seconds_until(deadline)
+        if not self._connection.poll(min(patience, _LONGEST_OTHER_SECONDS, seconds_until(deadline) or math.inf)):
+            seconds_until(deadline)
             return "failed", f"it did not finish within {patience:.0f} s"
         try:
             return self._connection.recv()
@@ -149,7 +150,7 @@ def measure(
 ) -> list[Result]:
     """As `rank.measure`. After a hang or a crash, the others start again in a new worker."""
     problem, arch = candidates[0].problem, candidates[0].device.arch
-    compiler.compile_all((text for c in candidates for text in c.sources), arch, limits.seconds_until(deadline))
+    compiler.compile_all((text for c in candidates for text in c.sources), arch, seconds_until(deadline))
     if where.type == "cuda" and torch.cuda.is_initialized():
         wait_for(where)
         torch.cuda.empty_cache()  # the worker cannot use what our allocator holds

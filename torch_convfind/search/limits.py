@@ -1,11 +1,10 @@
-"""What Find will not attempt, and the ways in which it stops early."""
+"""What Find will not attempt, and how it knows that memory is short."""
 
 from __future__ import annotations
 
 import math
 import os
 import re
-import time
 from pathlib import Path
 
 import torch
@@ -19,17 +18,6 @@ OUT_OF_MEMORY = "it ran out of memory"
 _MOST_FLOPS = {"cpu": 2e12, "cuda": 2e14}
 _MOST_TAPS = 1 << 16
 _ALLOCATION_FAILURE = re.compile("can't allocate memory|not enough memory|out of memory|ALLOC(ATION)?_FAILED|bad_alloc")
-
-
-class OutOfTime(Exception):
-    """The budget ran out before a Find ended."""
-
-
-def seconds_until(deadline: float) -> float | None:
-    """None if there is no deadline, which is a time of `time.monotonic()`. Raises OutOfTime once it has passed."""
-    if (left := deadline - time.monotonic()) <= 0:
-        raise OutOfTime
-    return left if math.isfinite(left) else None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

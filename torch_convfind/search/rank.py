@@ -15,6 +15,7 @@ from ..runtime import compiler, driver, files
 from . import limits
 from .check import Trial, WrongResult, seeded_inputs, trials
 from .contest import Contest, Entry, Watch, apart_from_the_program, is_capturable, running
+from .deadline import seconds_until
 from .probe import probe
 from .timing import Stopwatch
 
@@ -33,7 +34,7 @@ def _check(contest: Contest, entries: Sequence[Entry]) -> None:
             entry.note(reason=f"it is inexact: {wrong}")
             files.warn_once("inexact stock", f"stock PyTorch is inexact on {trial.problem}: {wrong}")
 
-    for trial in trials(contest.problem, contest.where) if entries else ():
+    for trial in trials(contest.problem, contest.where, deadline=contest.deadline) if entries else ():
         for entry in entries:
             contest.attempt(entry, judge, trial, entry)
         del trial  # its memory is free before the next is made
@@ -100,7 +101,7 @@ def measure(
     limits.require_memory(limits.bytes_to_check(problem), where)
     contest = Contest(candidates, where, deadline, watch)
     sources = [text for candidate in candidates for text in candidate.sources]
-    compiler.compile_all(sources, arch, limits.seconds_until(deadline))
+    compiler.compile_all(sources, arch, seconds_until(deadline))
     with apart_from_the_program(problem, where):
         try:
             if not timed:

@@ -11,6 +11,7 @@ import torch
 
 from ..core.epilogue import ACTIVATIONS
 from ..core.problem import Problem
+from .deadline import seconds_until
 
 CHUNK_ELEMENTS = 1 << 24
 Box = tuple[slice, ...]
@@ -96,7 +97,7 @@ def _epilogue(
             yield (sums := sums + inputs["residual"][box].movedim(1, -1))
 
 
-def reference(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> Reference:
+def reference(problem: Problem, inputs: Mapping[str, torch.Tensor], deadline: float = math.inf) -> Reference:
     """The problem's output. For 16-bit problems it is kept in float32, whose rounding is far below what is checked."""
     groups, like = problem.geometry.groups, next(iter(inputs.values()))
     wide, narrow = ("y", "x") if problem.geometry.transposed else ("x", "y")
@@ -114,6 +115,7 @@ def reference(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> Reference
 
     cut, other = (wide, narrow) if unknown == "wide" else (narrow, wide)
     for box in chunks(problem.views[cut].shape, max(problem.x.numel, problem.y.numel)):
+        seconds_until(deadline)
         boxes = {cut: box, other: _reached(problem, box, problem.views[other].shape, cut == narrow)}
         images = {name: image(name, boxes[name]) for name in "xy"}
         _accumulate(
