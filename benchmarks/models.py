@@ -153,7 +153,14 @@ def summary(results: dict[str, dict[str, Times]]) -> str:
             stock, ours = results[other][other_way][key], results[case]["fused"][key]
             verdict = "aim met" if stock / ours >= aim else "must met" if stock / ours >= must else "MISSED"
             lines.append(
-                (case, f"{way} {key}", stock, ours, *(f"{r:.2f}x" for r in (stock / ours, must, aim)), verdict)
+                (
+                    case,
+                    f"{way} {key}",
+                    f"{stock:.2f}",
+                    f"{ours:.2f}",
+                    *(f"{r:.2f}x" for r in (stock / ours, must, aim)),
+                    verdict,
+                )
             )
     return table(("case", "against", "theirs", "fused", "ratio", "must", "aim", ""), lines)
 
@@ -162,6 +169,7 @@ def main() -> None:
     parser = suite.parser(__doc__, "models")
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="{train,infer}:MODEL:BATCH")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--budget", type=float, help="the most seconds of tuning for each case")
     parser.add_argument("--serve", action="store_true", help="be the process that compiles one case")
     arguments = parser.parse_args()
     cases = {text: Case.parse(text) for text in arguments.cases}
@@ -180,7 +188,7 @@ def main() -> None:
     }
     for text, case in cases.items():
         began = time.perf_counter()
-        with cf.tuning():
+        with cf.tuning(budget=arguments.budget):
             make_step(case, cf.fuse)()
         print(f"{text}: tuned in {time.perf_counter() - began:.0f} s", flush=True)
     workers = {text: worker for text, worker in workers.items() if worker.stdout.readline()}
@@ -190,12 +198,16 @@ def main() -> None:
         ways = {"eager": (lambda model: model, True), "fused": (cf.fuse, False)}
         results[text] = {way: measure(make_step(case, *options)) for way, options in ways.items()}
         torch.cuda.empty_cache()
-        if text in workers and (answer := workers[text].communicate("\n")[0]):
-            results[text]["compiled"] = json.loads(answer)
+        if text in workers:
+            print(file=workers[text].stdin, flush=True)
+            if answer := workers[text].stdout.readline():
+                results[text]["compiled"] = json.loads(answer)
         for way, times in results[text].items():
             print(f"{text:28}{way:9}{times['ms']:8.2f} ms, as one graph{times['graph_ms']:8.3f} ms", flush=True)
-        suite.save(arguments, "cuda", {"cases": results})
+        suite.save(arguments, "cuda", {"tuning_budget_s": arguments.budget, "cases": results})
     print(summary(results))
+    for worker in workers.values():
+        worker.wait()
     if failed := [text for text in compiled if "compiled" not in results[text]]:
         raise SystemExit(f"torch.compile failed on {', '.join(failed)}")
 

@@ -17,6 +17,8 @@ from ..core.view import View
 from ..runtime.executable import Executable
 from . import eligibility
 
+dense_view = functools.lru_cache(maxsize=4096)(View.dense)
+
 
 def has_layout(tensor: Tensor, view: View) -> bool:
     strides = tensor.stride()
@@ -57,7 +59,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 def relaid(tensor: Tensor, channels_last: bool) -> Tensor:
     """The values with exactly the strides of that layout. Their gradient goes back in the other one."""
-    view = View.dense(tensor.shape, channels_last)
+    view = dense_view(tensor.shape, channels_last)
     if tensor.stride() == view.strides:
         return tensor
     if not (eligibility.is_ordinary(tensor) and torch._C._has_storage(tensor)):

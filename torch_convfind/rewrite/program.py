@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..ops.modules import is_hooked, run_modules
@@ -131,6 +132,9 @@ def _can_turn(conv: Any, source: Any, residual: Any) -> bool:
         return False
     if conv is None:
         return turning.is_turned(source)
+    weight = conv._parameters.get("weight")
+    if type(weight) is nn.Parameter and weight.layout is torch.strided:  # the usual case, at less cost
+        return turning.may_turn(source) and turning.has_contiguous_strides(weight)
     return turning.may_turn(source) and turning.plainly_contiguous(conv.weight)
 
 

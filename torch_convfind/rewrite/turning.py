@@ -6,7 +6,6 @@ that is not known to be blind to layout gets it back with stock's strides.
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.problem import tf32_allowed
-from ..core.view import View
-from ..ops.copies import relaid
+from ..ops.copies import dense_view, relaid
 from ..ops.eligibility import is_ordinary, lacks_passes
 from . import known
 from .graph import Kind, Node, leaves, mapped
@@ -62,9 +60,8 @@ def is_turned(value: Any) -> bool:
     return type(value) is Turned and not value.is_restored
 
 
-@functools.lru_cache(maxsize=4096)
-def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
-    return View.dense(shape).strides
+def has_contiguous_strides(tensor: Tensor) -> bool:
+    return tensor.stride() == dense_view(tensor.shape, False).strides
 
 
 def plainly_contiguous(value: Any) -> bool:
@@ -74,7 +71,7 @@ def plainly_contiguous(value: Any) -> bool:
     tensor = _tensor(value)
     if not (is_ordinary(tensor) and tensor.layout is torch.strided and not tensor.is_nested):
         return False
-    return tensor.is_contiguous() and tensor.dim() == 4 and tensor.stride() == _contiguous_strides(tensor.shape)
+    return tensor.is_contiguous() and tensor.dim() == 4 and has_contiguous_strides(tensor)
 
 
 def pays(x: Tensor) -> bool:
