@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_convfind.algorithms import direct
@@ -9,7 +9,7 @@ from torch_convfind.core.epilogue import ACTIVATIONS, Op, batch_norm
 from torch_convfind.core.problem import DIRECTIONS, DTYPE_NAMES, Problem
 from torch_convfind.core.view import View
 
-from ..harness import applies, assert_compiles_cleanly, geometries, seeded, verify
+from ..harness import assert_compiles_cleanly, geometries, seeded, verify
 
 TARGETS = pytest.mark.parametrize("target", ["cpu", "cuda"])
 ARGUMENTS = {"clamp": (-1.0, 2.0), "leaky_relu": (0.1,), "elu": (0.7,), "softplus": (2.0, 20.0)}
@@ -23,7 +23,9 @@ def problems(draw, **fixed):
     weight = (c * groups, k, *taps) if transposed else (k * groups, c, *taps)
     if transposed:
         options["padding"] = [pad // 3 for pad in options["padding"]]
-        options["output_padding"] = [draw(st.integers(0, stride - 1)) for stride in options["stride"]]
+        options["output_padding"] = [
+            draw(st.integers(0, max(pair) - 1)) for pair in zip(options["stride"], options["dilation"], strict=True)
+        ]
     options |= {"groups": groups, "transposed": transposed, "channels_last": draw(st.booleans()), **fixed}
     problem = Problem.create((n, c * groups, *image), weight, **options)
     name = draw(st.sampled_from(list(problem.inputs)[:2]))
@@ -39,7 +41,6 @@ def problems(draw, **fixed):
 @given(data=st.data())
 def test_any_geometry_and_layout(target, dtype, direction, data):
     problem = data.draw(problems(device=target, dtype=dtype, direction=direction))
-    assume(applies("direct", problem))
     verify("direct", problem)
 
 

@@ -17,6 +17,7 @@ from ..core.problem import Problem
 from ..core.solver import Config, Solver
 from ..runtime import compiler, files, source
 from ..runtime.executable import Executable
+from .adapters import unfused
 from .adapters.adapted import Adapted
 from .aten import Aten
 from .aten_fused import AtenCudnn, AtenPointwise
@@ -156,6 +157,14 @@ def candidates(name: str, problem: Problem, device: Device, everything: bool = T
             yield Candidate(solver, dict(config), problem, device)
 
 
-for _solver in (Aten(), AtenPointwise(), AtenCudnn(), *TUNED, Direct(), Winograd(), Im2colGemm()):
+for _solver in (
+    Aten(),
+    AtenPointwise(),
+    AtenCudnn(),
+    *TUNED,
+    Adapted(Direct(), (unfused.forms,)),
+    Winograd(),
+    Im2colGemm(),
+):
     add(_solver)
 BUILT_IN = frozenset(_solvers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from ...core.device import Device
 from ...core.plan import Plan
@@ -12,34 +12,37 @@ from ...core.solver import Config, Solver
 from . import depth, layout, rank, transposed, unfused
 from .form import Form
 
+Adapters = tuple[Callable[[Problem, Device], Iterator[Form]], ...]
 # Outermost first. Each yields the forms of a problem that it can make, starting with the cheapest.
-_ADAPTERS = (unfused.forms, rank.forms, transposed.forms, depth.folded, layout.forms, depth.flattened)
+_ADAPTERS: Adapters = (unfused.forms, rank.forms, transposed.forms, depth.folded, layout.forms, depth.flattened)
 
 
 @functools.lru_cache(maxsize=64)
-def _forms(problem: Problem, device: Device) -> list[Form]:
+def _forms(adapters: Adapters, problem: Problem, device: Device) -> list[Form]:
     forms = [Form(problem)]
-    for adapter in _ADAPTERS:
+    for adapter in adapters:
         forms = [inner.inside(outer) for outer in forms for inner in adapter(outer.problem, device)]
     return forms
 
 
 class Adapted(Solver):
-    """A solver that sees problems only in 2-D or 3-D and never transposed, and may decline layouts."""
+    """A solver that, by default, sees problems only in 2-D or 3-D and never transposed, and may decline layouts."""
 
-    def __init__(self, solver: Solver) -> None:
-        self.solver = solver
+    def __init__(self, solver: Solver, adapters: Adapters = _ADAPTERS) -> None:
+        self.solver, self._adapters = solver, adapters
         self.name, self.version, self.shortlist = solver.name, solver.version, solver.shortlist
 
     def declines(self, problem: Problem, device: Device) -> str | None:
         reason: str | None = "output_padding is not smaller than the stride"
-        for form in _forms(problem, device):
+        for form in _forms(self._adapters, problem, device):
             if not (reason := self.solver.declines(form.problem, device)):
                 break
         return reason
 
     def _form(self, problem: Problem, device: Device) -> Form:
-        return next(form for form in _forms(problem, device) if not self.solver.declines(form.problem, device))
+        return next(
+            form for form in _forms(self._adapters, problem, device) if not self.solver.declines(form.problem, device)
+        )
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
         return self.solver.configs(self._form(problem, device).problem, device)

@@ -9,7 +9,7 @@ from ...core.device import Device
 from ...core.problem import Direction, Problem
 from .form import Form
 
-_MIRROR: dict[Direction, Direction] = {"fwd": "bwd_data", "bwd_data": "fwd", "bwd_weights": "bwd_weights"}
+MIRROR: dict[Direction, Direction] = {"fwd": "bwd_data", "bwd_data": "fwd", "bwd_weights": "bwd_weights"}
 
 
 def forms(problem: Problem, device: Device) -> Iterator[Form]:
@@ -19,5 +19,5 @@ def forms(problem: Problem, device: Device) -> Iterator[Form]:
     geometry = problem.geometry._replace(transposed=False, output_padding=(0,) * problem.rank)
     # An output_padding of a whole stride or more, which dilation permits, has no plain counterpart.
     if geometry.output_shape(problem.y.shape, problem.w.shape) == problem.x.shape:
-        plain = replace(problem, direction=_MIRROR[problem.direction], x=problem.y, y=problem.x, geometry=geometry)
+        plain = replace(problem, direction=MIRROR[problem.direction], x=problem.y, y=problem.x, geometry=geometry)
         yield Form(plain, lambda plan: plan.renamed({"x": "y", "y": "x"}))
