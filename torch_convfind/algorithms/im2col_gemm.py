@@ -290,7 +290,11 @@ class Im2colGemm(Solver):
         item, columns = problem.dtype.itemsize, _column_count(problem) * (math.prod(problem.w.shape[2:]) > 1)
         sums = problem.output_view.numel if item == 2 else 0
         moved = (problem.x.numel + problem.y.numel + 2 * columns) * item + 8 * sums
-        return moved / (device.processors * (40e3 if device.type == "cuda" else 100e3))
+        if device.type == "cuda":
+            return moved / (device.processors * 40e3)
+        # A core copies about 4 values of the columns a nanosecond, and needs several for the start of each row.
+        row = problem.w.shape[1] if problem.x.is_channels_last else max(problem.x.shape[-1], problem.y.shape[-1])
+        return (problem.flops / 192e3 + columns / 4e3 + columns / row / 200) / device.processors
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         return _Planner(problem.with_rank(3), device).plan(config["tile_kib"] << 10)

@@ -21,6 +21,7 @@ from .timing import Stopwatch
 
 _FINALISTS = 3
 _HEAT_SAMPLES, _FINAL_SAMPLES = 2, 7
+_SLOW_SAMPLES = 3  # for long calls on a CPU, where the probe's times also stand in for the heats
 _LONG_US, _LOST_FACTOR = 2000, 1.5  # a slow finalist that is this far behind is not sampled to the end
 
 
@@ -80,10 +81,12 @@ def _time(contest: Contest) -> None:
         for entry in running(runners):
             entry.note(time_us=typical(times[entry][1:]))
 
-    for entry in entries if len(entries) > _FINALISTS else ():
+    is_slow = contest.where.type == "cpu" and min(entry.time_us for entry in entries) > _LONG_US
+    for entry in entries if len(entries) > _FINALISTS and not is_slow else ():
         race([entry], _HEAT_SAMPLES)
     fastest = sorted(running(entries), key=lambda entry: entry.time_us)
-    race([entry for place, entry in enumerate(fastest) if place < _FINALISTS or entry.is_stock], _FINAL_SAMPLES)
+    finalists = [entry for place, entry in enumerate(fastest) if place < _FINALISTS or entry.is_stock]
+    race(finalists, _SLOW_SAMPLES if is_slow else _FINAL_SAMPLES)
 
 
 def measure(
