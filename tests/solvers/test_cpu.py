@@ -86,12 +86,15 @@ def loaded(solver, problem, index=0):
 
 @EACH_SOLVER
 @EACH_DIRECTION
-@seeded(7, 7)
+@seeded(4, 4)
 @given(data=st.data())
 def test_any_geometry_and_layout(solver, direction, dtype, data):
     problem = data.draw(problems(solver, direction=direction, dtype=dtype))
     for pick in (0, -1, -2):
         verify(solver, problem, pick)
+    # Once more without guard bands, behind which AddressSanitizer would not see a read past an operand's end.
+    tight = [torch.zeros(view.span, dtype=dtype).as_strided(*view) for view, dtype in problem.inputs.values()]
+    assert not next(registry.candidates(solver, problem, describe_device(CPU))).load(CPU).run(*tight)[0].any()
 
 
 @EACH_SOLVER

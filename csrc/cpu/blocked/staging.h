@@ -82,14 +82,13 @@ template <bool In>
 void move_interleaved(const Transfer& t) {
   const Transfer::Loop run = t.loops[2];
   const int whole = t.channels / kLanes * kLanes, rest = t.channels - whole, plane = t.block.plane;
-  // The hardware's prefetcher does not follow a slice of each pixel's channels.
-  const int prefetched = t.channels < run.in_tensor ? t.channels : 0;
+  // The hardware's prefetcher falls behind among so many planes, and does not follow a slice of each pixel's channels.
   const i64 ahead = ceil_div(kLinesAhead * kLine, t.channels) * run.in_tensor;
   t.for_runs([&](i64 offset, Real* place) {
     Real* outside = static_cast<Real*>(t.tensor.data) + offset;
     for (int i = run.size; i > 0; --i, outside += run.in_tensor, place += run.in_block) {
       Real* inside = place;
-      for (int c = 0; c < prefetched; c += kLine) __builtin_prefetch(outside + ahead + c, !In);
+      for (int c = 0; c < t.channels; c += kLine) __builtin_prefetch(outside + ahead + c, !In);
       for (int c = 0; c < whole; c += kLanes, inside += plane)
         In ? store(inside, load(outside + c)) : store(outside + c, load(inside));
       if (In && rest && outside - static_cast<Real*>(t.tensor.data) + whole + kLanes <= t.tensor.span) {

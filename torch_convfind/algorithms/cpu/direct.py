@@ -66,7 +66,9 @@ class CpuDense(_Blocked):
         return "it takes no groups" if shape.problem.geometry.groups > 1 or shape.lanewise else None
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
-        sizes = [(256, 128, 288), (128, 256, 288), (512, 64, 288), (256, 256, 144), (256, 64, 576)]
+        sizes = [(256, 128, 288), (96, 256, 288), (512, 64, 288), (256, 256, 144), (256, 64, 576)]
+        if problem.w.shape[2:] == (1, 1) and not Shape(problem).planar:  # no halo, and whole pixels stream best
+            sizes[:2] = sizes[1::-1]
         return [{"pixels": pixels, "channels": channels, "depth": depth} for pixels, channels, depth in sizes]
 
 
@@ -90,5 +92,5 @@ class CpuDepthwise(_Blocked):
         return None if shape.lanewise else "it takes only groups of one channel"
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
-        sizes = [(4096, 8), (1024, 32), (512, 16)] if Shape(problem).planar else [(128, 512), (256, 128), (512, 64)]
+        sizes = [(4096, 8), (1024, 32), (512, 16)] if Shape(problem).planar else [(128, 512), (256, 64), (512, 128)]
         return [{"pixels": pixels, "channels": channels} for pixels, channels in sizes]
