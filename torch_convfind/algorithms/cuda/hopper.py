@@ -108,6 +108,7 @@ def walk_of(problem: Problem) -> Walk:
     stride, listed = problem.geometry.stride, tuple(phases(problem))
     offsets = [(tap.dh, tap.dw) for phase in listed for tap in phase.taps] or [(0, 0)]
     lower, highest = (tuple(map(extreme, zip(*offsets, strict=True))) for extreme in (min, max))
+    step: tuple[int, ...]
     if problem.direction == "bwd_data":
         source, step = "y", (1, 1)
         grid = tuple(map(ceil_div, problem.x.shape[2:], stride))

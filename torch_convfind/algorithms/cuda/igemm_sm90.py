@@ -178,7 +178,7 @@ def _launch(tiling: _Tiling) -> Launch:
         "phases": _packed(
             "4B", ((p.h, p.w, at, len(p.taps)) for p, at in zip(listed, firsts, strict=True)), _MOST_PHASES
         ),
-        "taps": _packed("2BH", ((t.dh - walk.lower[0], t.dw - walk.lower[1], t.index) for t in taps), _MOST_TAPS),
+        "taps": _packed("2BH", ((t.dh - walk.lower[0], t.dw - walk.lower[1], t.number) for t in taps), _MOST_TAPS),
     }
     name = f"igemm_sm90_{problem.direction}_{DTYPE_NAMES[problem.dtype]}_{tiling.tile_m}x{tiling.tile_n}"
     kernel = Kernel(name, "conv/igemm_sm90.cuh", "IgemmSm90", constants, 128 * (tiling.consumers + 1))

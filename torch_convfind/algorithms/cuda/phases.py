@@ -9,7 +9,7 @@ from ...core.problem import Problem
 
 
 class Tap(NamedTuple):
-    index: int  # r * S + s
+    number: int  # r * S + s
     dh: int
     dw: int
 
