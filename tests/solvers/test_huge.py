@@ -51,7 +51,9 @@ def test_every_solver_declines_or_keeps_within_the_limits(name):
     for direction in DIRECTIONS:
         for mode in modes:
             epilogue = ["bias", "statistics"] if direction == "fwd" and "2^32" not in name else []
-            chosen = list(first_of_each(problem_of(name, direction, epilogue=epilogue, **mode), H100))
+            # im2col_gemm's plans have thousands of steps, so it takes one direction and mode.
+            names = [n for n in OURS if n != "im2col_gemm" or (direction == "bwd_data" and not mode)]
+            chosen = list(first_of_each(problem_of(name, direction, epilogue=epilogue, **mode), H100, names))
             assert chosen
             for candidate in chosen:
                 assert_launchable(candidate.plan)

@@ -109,7 +109,7 @@ class _Tiling:
     @property
     def resident(self) -> int:
         registers = (3 * math.prod(self.shape) // 2 + self.plane_taps) * self.vector + _SPARE_REGISTERS
-        return min(4, 65536 // (_THREADS * registers))
+        return min(4, 65536 // (_THREADS * round_up(registers, 8)))
 
     @property
     def products(self) -> int:
