@@ -1,7 +1,7 @@
 """Times our CPU kernels alone on the layer suite at batch 8, and training steps under `fuse`, beside stock, in fp32.
 
 A first round picks our fastest shortlisted kernel, or Find tunes the model. Ours and stock are then called in turns,
-and each one's shortest wall-clock time counts. The load average is recorded, because other work on the machine
+and each one's shortest time counts. The load average is recorded, because other work on the machine
 distorts the ratios.
 """
 
@@ -46,11 +46,16 @@ MODELS = ("resnet18", "mobilenet_v2")
 Row = dict[str, Any]
 
 
+def clock() -> float:
+    """On one thread, the process's CPU time, which other programs disturb least. On several, the wall clock."""
+    return time.process_time() if torch.get_num_threads() == 1 else time.perf_counter()
+
+
 def shortest_ms(calls: list[Callable[[], Any]], rounds: int) -> list[float]:
     def once(call: Callable[[], Any]) -> float:
-        began = time.perf_counter()
+        began = clock()
         call()
-        return round(1e3 * (time.perf_counter() - began), 2)
+        return round(1e3 * (clock() - began), 2)
 
     return [min(times) for times in zip(*([once(call) for call in calls] for _ in range(rounds)), strict=True)]
 
@@ -94,10 +99,10 @@ def model_rows(name: str, rounds: int) -> Iterator[Row]:
         model = torchvision.models.get_model(name).to(memory_format=memory_format)
         x = torch.randn(MODEL_BATCH, 3, 224, 224).contiguous(memory_format=memory_format)
         stock, ours = training_step(model, x), training_step(cf.fuse(copy.deepcopy(model)), x)
-        began = time.perf_counter()
+        began = clock()
         with cf.tuning():
             ours()
-        tuning_s = round(time.perf_counter() - began, 1)
+        tuning_s = round(clock() - began, 1)
         stock_ms, ours_ms = shortest_ms([stock, ours], rounds)
         yield {"name": name, "layout": layout, "stock_ms": stock_ms, "ours_ms": ours_ms, "tuning_s": tuning_s}
 

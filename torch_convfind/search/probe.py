@@ -17,6 +17,7 @@ from .timing import rough_us
 
 # One run includes host time and noise, so only a candidate this far behind the best is dropped after it.
 _HOPELESS_FACTOR, _HOPELESS_EXTRA_US = 4, 200
+_LONG_CPU_US, _HOPELESS_LONG_CPU_FACTOR = 2000, 1.5  # such a run is steadier, and far dearer to check
 _HOPELESS_PLUGIN_EXTRA_US = 10e3  # its author wants to know whether it is right, even if it loses
 # A first run may also pay for things that happen once. Python code may even compile.
 _FIRST_RUN_EXTRA_US, _FIRST_PYTHON_RUN_EXTRA_US = 250e3, 5e6
@@ -63,6 +64,8 @@ def _probe(entry: Entry, inputs: Mapping[str, torch.Tensor], best_us: float) -> 
 
 
 def _hopeless_below_us(entry: Entry, time_us: float) -> float:
+    if entry.where.type == "cpu" and entry.result.solver in registry.BUILT_IN and time_us > _LONG_CPU_US:
+        return time_us / _HOPELESS_LONG_CPU_FACTOR
     extra_us = _HOPELESS_EXTRA_US if entry.result.solver in registry.BUILT_IN else _HOPELESS_PLUGIN_EXTRA_US
     return (time_us - extra_us) / _HOPELESS_FACTOR
 

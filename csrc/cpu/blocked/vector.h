@@ -21,30 +21,39 @@ inline int vectors_for(int channels) { return ceil_div(channels, kLanes); }
 // Room for `count` vectors that is an odd number of cache lines, so that such planes fall into different cache sets.
 inline int plane_for(int count) { return (ceil_div(count * kLanes, kLine) | 1) * kLine; }
 
+template <int... Lanes, class V>
+inline V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Lanes...);
+#else
+  return __builtin_shuffle(a, b, Bits{Lanes...});
+#endif
+}
+
 template <class V, int Count>
 inline void transpose(V (&v)[Count]) {
   if constexpr (Count == 2) {
-    const V first = __builtin_shufflevector(v[0], v[1], 0, 2);
-    v[1] = __builtin_shufflevector(v[0], v[1], 1, 3), v[0] = first;
+    const V first = shuffle<0, 2>(v[0], v[1]);
+    v[1] = shuffle<1, 3>(v[0], v[1]), v[0] = first;
   } else if constexpr (Count == 4) {
-    const V a = __builtin_shufflevector(v[0], v[1], 0, 4, 1, 5), b = __builtin_shufflevector(v[0], v[1], 2, 6, 3, 7);
-    const V c = __builtin_shufflevector(v[2], v[3], 0, 4, 1, 5), d = __builtin_shufflevector(v[2], v[3], 2, 6, 3, 7);
-    v[0] = __builtin_shufflevector(a, c, 0, 1, 4, 5), v[1] = __builtin_shufflevector(a, c, 2, 3, 6, 7);
-    v[2] = __builtin_shufflevector(b, d, 0, 1, 4, 5), v[3] = __builtin_shufflevector(b, d, 2, 3, 6, 7);
+    const V a = shuffle<0, 4, 1, 5>(v[0], v[1]), b = shuffle<2, 6, 3, 7>(v[0], v[1]);
+    const V c = shuffle<0, 4, 1, 5>(v[2], v[3]), d = shuffle<2, 6, 3, 7>(v[2], v[3]);
+    v[0] = shuffle<0, 1, 4, 5>(a, c), v[1] = shuffle<2, 3, 6, 7>(a, c);
+    v[2] = shuffle<0, 1, 4, 5>(b, d), v[3] = shuffle<2, 3, 6, 7>(b, d);
   } else {
     V pairs[8], quads[8];
     for (int i = 0; i < 8; i += 2) {
-      pairs[i] = __builtin_shufflevector(v[i], v[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
-      pairs[i + 1] = __builtin_shufflevector(v[i], v[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+      pairs[i] = shuffle<0, 8, 1, 9, 4, 12, 5, 13>(v[i], v[i + 1]);
+      pairs[i + 1] = shuffle<2, 10, 3, 11, 6, 14, 7, 15>(v[i], v[i + 1]);
     }
     for (int i = 0; i < 4; ++i) {
       const V a = pairs[i / 2 * 4 + i % 2], b = pairs[i / 2 * 4 + i % 2 + 2];
-      quads[2 * i] = __builtin_shufflevector(a, b, 0, 1, 8, 9, 4, 5, 12, 13);
-      quads[2 * i + 1] = __builtin_shufflevector(a, b, 2, 3, 10, 11, 6, 7, 14, 15);
+      quads[2 * i] = shuffle<0, 1, 8, 9, 4, 5, 12, 13>(a, b);
+      quads[2 * i + 1] = shuffle<2, 3, 10, 11, 6, 7, 14, 15>(a, b);
     }
     for (int i = 0; i < 4; ++i) {
-      v[i] = __builtin_shufflevector(quads[i], quads[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-      v[i + 4] = __builtin_shufflevector(quads[i], quads[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+      v[i] = shuffle<0, 1, 2, 3, 8, 9, 10, 11>(quads[i], quads[i + 4]);
+      v[i + 4] = shuffle<4, 5, 6, 7, 12, 13, 14, 15>(quads[i], quads[i + 4]);
     }
   }
 }
