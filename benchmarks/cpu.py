@@ -12,7 +12,6 @@ import functools
 import itertools
 import os
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -28,6 +27,7 @@ from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search.check import seeded_inputs
 
 from . import suite
+from .suite import clock
 
 CPU = torch.device("cpu")
 LAYOUTS = {"nhwc": torch.channels_last, "nchw": torch.contiguous_format}
@@ -46,16 +46,11 @@ MODELS = ("resnet18", "mobilenet_v2")
 Row = dict[str, Any]
 
 
-def clock() -> float:
-    """On one thread, the process's CPU time, which other programs disturb least. On several, the wall clock."""
-    return time.process_time() if torch.get_num_threads() == 1 else time.perf_counter()
-
-
 def shortest_ms(calls: list[Callable[[], Any]], rounds: int) -> list[float]:
     def once(call: Callable[[], Any]) -> float:
-        began = clock()
+        began = clock(CPU)
         call()
-        return round(1e3 * (clock() - began), 2)
+        return round(1e3 * (clock(CPU) - began), 2)
 
     return [min(times) for times in zip(*([once(call) for call in calls] for _ in range(rounds)), strict=True)]
 
@@ -99,10 +94,10 @@ def model_rows(name: str, rounds: int) -> Iterator[Row]:
         model = torchvision.models.get_model(name).to(memory_format=memory_format)
         x = torch.randn(MODEL_BATCH, 3, 224, 224).contiguous(memory_format=memory_format)
         stock, ours = training_step(model, x), training_step(cf.fuse(copy.deepcopy(model)), x)
-        began = clock()
+        began = clock(CPU)
         with cf.tuning():
             ours()
-        tuning_s = round(clock() - began, 1)
+        tuning_s = round(clock(CPU) - began, 1)
         stock_ms, ours_ms = shortest_ms([stock, ours], rounds)
         yield {"name": name, "layout": layout, "stock_ms": stock_ms, "ours_ms": ours_ms, "tuning_s": tuning_s}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from torch_convfind.search.check import seeded_inputs
 from torch_convfind.search.reference import reference
 
 from . import suite
+from .suite import clock
 
 LIMIT = 16 << 20
 BATCHES = (32, 64, 128)
@@ -43,13 +43,14 @@ def scaling(where: torch.device) -> Iterator[dict[str, Any]]:
     for batch in BATCHES:
         shapes = (batch, 57, 128, 128), (16, 57, 3, 3)
         problem = cf.Problem.create(*shapes, padding=1, device=where.type, channels_last=True)
-        candidate = next(registry.candidates("im2col_gemm", problem, describe_device(where), fits=LIMIT.__ge__))
+        offered = registry.candidates("im2col_gemm", problem, describe_device(where))
+        candidate = next(one for one in offered if one.plan.workspace_bytes <= LIMIT)
         executable, operands, times = candidate.load(where), seeded_inputs(problem, where, exact=True).values(), []
         for _ in range(3):
-            began = time.perf_counter()
+            began = clock(where)
             result = executable.run(*operands)[0]
             result[0, 0, 0, 0].item()  # waits for a GPU
-            times.append(time.perf_counter() - began)
+            times.append(clock(where) - began)
         yield {
             "batch": batch,
             "columns_gib": round(9 * 4 * problem.x.numel / 2**30, 2),

@@ -7,6 +7,7 @@ import csv
 import datetime
 import json
 import subprocess
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,6 +71,11 @@ class Layer:
 def layers() -> list[Layer]:
     with (FOLDER / "layers.csv").open(newline="") as file:
         return [Layer(family, name, *map(int, sizes)) for family, name, *sizes in list(csv.reader(file))[1:]]
+
+
+def clock(where: torch.device) -> float:
+    """The wall clock, or for work on a single CPU thread the process's own time, which other programs disturb least."""
+    return time.process_time() if where.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
 
 
 def parser(description: str | None, result: str) -> argparse.ArgumentParser:

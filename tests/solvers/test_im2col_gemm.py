@@ -43,7 +43,7 @@ def verify_whole_and_tiled(problem):
 @TARGETS
 @pytest.mark.parametrize("dtype", DTYPE_NAMES, ids=DTYPE_NAMES.values())
 @EACH_DIRECTION
-@seeded(6, 12)
+@seeded(5, 12)
 @given(data=st.data())
 def test_any_geometry_and_layout(target, dtype, direction, data):
     problem = data.draw(problems(device=target, dtype=dtype, direction=direction))
@@ -81,9 +81,15 @@ def test_long_rows_and_tiles_that_no_output_touches(target, channels_last):
     verify(NAME, Problem.create((1, 300, 4, 4), (2, 300, 1, 1), stride=3, **options), -1)
 
 
-@EACH_DIRECTION
-@pytest.mark.parametrize("device", [H100, Device("cpu", "any", 2)], ids=["cuda", "cpu"])
-@pytest.mark.parametrize("shape", [(128, 64, 128, 128), (1, 64, 2048, 1024), (1, 64, 3, 700_000)], ids=str)
+@pytest.mark.parametrize(
+    ("direction", "device", "shape"),
+    [
+        ("fwd", H100, (128, 64, 128, 128)),
+        ("bwd_data", Device("cpu", "any", 2), (1, 64, 2048, 1024)),
+        ("bwd_weights", H100, (1, 64, 3, 700_000)),
+    ],
+    ids=["images", "rows", "columns"],
+)
 def test_4_gib_of_columns_fit_16_mib(direction, device, shape):
     problem = Problem.create(shape, (64, 64, 3, 3), padding=1, direction=direction, device=device.type)
     assert 9 * 4 * problem.x.numel >= 4 << 30

@@ -218,7 +218,7 @@ class _Planner:
         sizes = [self.most_images, *extent[1:]]
 
         def cost(axis: int, trial: int) -> int:
-            images, *space = *sizes[:axis], trial, *sizes[axis + 1 :]
+            images, *space = [trial if place == axis else size for place, size in enumerate(sizes)]
             if backward:
                 axes = zip(space, reach, window.stride, self.problem.y.shape[2:], strict=True)
                 space = [min(most, ceil_div(size + span - 1, stride)) for size, span, stride, most in axes]
