@@ -21,7 +21,7 @@ from torch_convfind.core.problem import Direction
 from torch_convfind.runtime import compiler
 from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search.check import seeded_inputs
-from torch_convfind.search.entrants import candidate_of, entrants
+from torch_convfind.search.entrants import current, entrants
 from torch_convfind.search.timing import Stopwatch
 
 from . import chart, suite, targets
@@ -73,7 +73,7 @@ def measure(layer: suite.Layer, mode: str, direction: Direction) -> dict[str, An
     choice = cf.find(problem)[0]
     with cf.using(exclude="aten"):
         ours = cf.find(problem)[0]
-    candidate = candidate_of(ours, problem, describe_device(GPU))
+    candidate = current(ours, problem, describe_device(GPU))
     assert candidate and ours.status == "timed", ours
     output_bytes = math.prod(problem.output_view.shape) * problem.dtype.itemsize
     stopwatch = Stopwatch(lambda: list(seeded_inputs(problem, GPU).values()), output_bytes, flush=False)
