@@ -70,9 +70,11 @@ def stock_call(problem: cf.Problem) -> Callable[..., Any]:
 def measure(layer: suite.Layer, mode: str, direction: Direction) -> dict[str, Any]:
     problem, precision = layer.problem(mode, direction), mode.split("-")[0]
     torch.backends.cudnn.allow_tf32 = precision == "tf32"
-    choice = cf.find(problem)[0]
-    with cf.using(exclude="aten"):
-        ours = cf.find(problem)[0]
+    ranking = cf.find(problem)
+    choice, ours = ranking[0], next(result for result in ranking if result.solver != "aten")
+    if ours.status != "timed":  # Find dropped all of ours as far behind stock
+        with cf.using(exclude="aten"):
+            ours = cf.find(problem)[0]
     candidate = current(ours, problem, describe_device(GPU))
     assert candidate and ours.status == "timed", ours
     output_bytes = math.prod(problem.output_view.shape) * problem.dtype.itemsize
@@ -91,7 +93,7 @@ def measure(layer: suite.Layer, mode: str, direction: Direction) -> dict[str, An
         "floor_us": round(floor_us(layer, problem, precision), 2),
         "choice": choice.solver,
         "ours": " ".join([ours.solver, *(f"{name}={value}" for name, value in ours.config.items())]),
-        "rejected": [f"{r.solver} {r.config}: {r.reason}" for r in cf.find(problem) if r.status == "rejected"],
+        "rejected": [f"{r.solver} {r.config}: {r.reason}" for r in ranking if r.status == "rejected"],
     }
 
 

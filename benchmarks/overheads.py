@@ -94,6 +94,7 @@ MEASUREMENTS: dict[str, Callable[[], dict[str, float]]] = {
 def main() -> None:
     parser = suite.parser(__doc__, "overheads")
     parser.add_argument("--cache", help="an empty folder to leave the records in")
+    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=list(MEASUREMENTS))
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
@@ -102,8 +103,8 @@ def main() -> None:
         os.environ["TORCH_CONVFIND_CACHE"] = cache
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC keeps a cache of its own
         results = {}
-        for name, measure in MEASUREMENTS.items():
-            results[name] = measure()
+        for name in arguments.only:
+            results[name] = MEASUREMENTS[name]()
             print(name, *(f"{key}={value:.2f}" for key, value in results[name].items()), flush=True)
             suite.save(arguments, "cuda", results)
 
