@@ -32,6 +32,13 @@ DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+// Reads 16 bytes that no kernel writes meanwhile, past L1, and has L2 fetch the rest of their 128-byte line.
+DEVICE void load_once(u32 (&words)[4], const void* from) {
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+}
+
 // ldmatrix: lanes 8i to 8i + 7 give the addresses of the 16-byte rows of matrix i. `Count` is 1, 2 or 4.
 template <bool Transposed = false, int Count>
 DEVICE void load_matrices(u32 (&m)[Count], u32 row) {

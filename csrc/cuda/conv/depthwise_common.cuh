@@ -65,7 +65,7 @@ DEVICE void add_zero_times(float* values) {
 
 // Adds each thread's `Count` values over the `Members` threads that share an owner, in a fixed order, and calls
 // `write(owner, index, total)`. A thread's number is owner * OwnerStep + member * MemberStep. Overwrites shared memory.
-template <int Owners, int Members, int OwnerStep, int MemberStep, int Count, class Write>
+template <int Threads, int Owners, int Members, int OwnerStep, int MemberStep, int Count, class Write>
 DEVICE void sum_over_members(const float (&values)[Count], const Write& write) {
   constexpr int USED = Owners * Members, PITCH = USED | 1;
   float* table = reinterpret_cast<float*>(shared_memory());
@@ -75,12 +75,14 @@ DEVICE void sum_over_members(const float (&values)[Count], const Write& write) {
     UNROLLED (int i = 0; i < Count; ++i) table[i * PITCH + threadIdx.x] = values[i];
   }
   __syncthreads();
-  for (u32 item = threadIdx.x; item < Owners * Count; item += blockDim.x) {
+#pragma unroll 8
+  for (u32 first = 0; first < Owners * Count; first += Threads) {
+    const u32 item = min(first + threadIdx.x, u32(Owners * Count - 1));
     const float* terms = table + item % Count * PITCH + item / Count * OwnerStep;
     float total = 0;
 #pragma unroll 16
     for (int member = 0; member < Members; ++member) total += terms[member * MemberStep];
-    write(item / Count, item % Count, total);
+    if (item == first + threadIdx.x) write(item / Count, item % Count, total);
   }
 }
 

@@ -1,4 +1,4 @@
-// The planes of depthwise_toeplitz.cuh in shared memory, and their way there and back through registers.
+// The planes of depthwise_toeplitz.cuh in shared memory, and their way there and back.
 //
 // A unit is 8 columns of one row and channel: 16 bytes, one row of an ldmatrix fragment. A fragment's 8 lines lie an
 // odd number of units apart, so they fall in different banks. Padding takes no room: lanes whose line is outside the
@@ -34,42 +34,41 @@ DEVICE void sync_lines() {
 // A block's channels, and the corner of its tile of the output.
 template <class Config>
 struct Place {
-  int channel, warp, tile, row, column;
+  int channel, warp, plane, tile, row, column;  // `plane` is the first of the warp's own
 
-  DEVICE Place() : warp(threadIdx.x / 32) {
-    constexpr u32 BLOCKS = ceil_div(Config::C, Config::WARPS),
+  DEVICE Place() : warp(threadIdx.x / 32), plane(warp * Config::WARP_CHANNELS) {
+    constexpr u32 BLOCKS = ceil_div(Config::C, Config::BLOCK_CHANNELS),
                   ACROSS = ceil_div(Config::OUT_WIDTH, 8 * Config::OUT_UNITS);
-    channel = blockIdx.x % BLOCKS * Config::WARPS, tile = blockIdx.x / BLOCKS;
+    channel = blockIdx.x % BLOCKS * Config::BLOCK_CHANNELS, tile = blockIdx.x / BLOCKS;
     row = Config::OUT_ROWS < Config::OUT_HEIGHT ? tile / ACROSS * Config::OUT_ROWS : 0;
     column = tile % ACROSS * 8 * Config::OUT_UNITS;
   }
 };
 
-// For each warp, IMAGES tiles of `Rows` x `Units` from an image of `Height` x `Width`, from byte `Start` on.
+// For each channel, IMAGES tiles of `Rows` x `Units` from an image of `Height` x `Width`, from byte `Start` on.
 template <class Config, int Start, int Height, int Width, int Rows, int Units, int RunLength, int UnitLanes = 8>
 struct Lines {
   using T = typename Config::T;
   static constexpr bool CHANNELS_LAST = Config::CHANNELS_LAST;
-  static constexpr int C = Config::C, WARPS = Config::WARPS, DEPTH = Config::DEPTH, IMAGES = Config::IMAGES;
+  static constexpr int C = Config::C, CHANNELS = Config::BLOCK_CHANNELS, DEPTH = Config::DEPTH, IMAGES = Config::IMAGES;
 
   // Distances in units. Lines are an odd distance apart: by the pitch if DEPTH is odd, else by one spare unit.
   static constexpr int PER_IMAGE = 8 / IMAGES, PITCH = Units | DEPTH % 2, SKEW = 1 - DEPTH % 2,
                        LINE = DEPTH * PITCH + SKEW;
   static DEVICE constexpr int congruent(int least, int residue) { return least + (residue - least % 8 + 8) % 8; }
-  static constexpr int IMAGE = congruent(Rows * PITCH + Rows / DEPTH * SKEW, PER_IMAGE* LINE % 8);
-  static constexpr int PLANE = congruent(IMAGES * IMAGE + 2, 4), END = Start + 16 * WARPS * PLANE;
+  static constexpr int IMAGE = congruent(Rows * PITCH + Rows / DEPTH * SKEW, (PER_IMAGE * LINE) % 8);
+  static constexpr int PLANE = congruent(IMAGES * IMAGE + 3, 4), END = Start + 16 * CHANNELS * PLANE;
 
   // A piece is a lane's `RunLength` columns in NCHW, and 8 pixels x 8 channels in channels-last. The pieces of one turn
   // form a box of columns, rows and images, so that every turn's addresses are a constant away from the first's.
-  static constexpr int OCTETS = CHANNELS_LAST ? WARPS / 8 : 1, PIECE_COLUMNS = CHANNELS_LAST ? 8 : RunLength;
-  static constexpr int SLOTS = 32, PER_ROW = 8 * Units / PIECE_COLUMNS;
+  static constexpr int OCTETS = CHANNELS_LAST ? CHANNELS / 8 : 1, PIECE_COLUMNS = CHANNELS_LAST ? 8 : RunLength;
+  static constexpr int SLOTS = 32 / Config::WARP_CHANNELS, PER_ROW = 8 * Units / PIECE_COLUMNS;
   static constexpr int BOX_PIECES = PER_ROW < SLOTS ? PER_ROW : SLOTS, ROW_SLOTS = SLOTS / BOX_PIECES;
   static constexpr int BOX_ROWS = Rows < ROW_SLOTS ? Rows : ROW_SLOTS, IMAGE_SLOTS = ROW_SLOTS / BOX_ROWS;
   static constexpr int BOX_IMAGES = IMAGES < IMAGE_SLOTS ? IMAGES : IMAGE_SLOTS;
   static constexpr int ACROSS = ceil_div(PER_ROW, BOX_PIECES), DOWN = ceil_div(Rows, BOX_ROWS);
   static constexpr int TURNS = ACROSS * DOWN * ceil_div(IMAGES, BOX_IMAGES);
   using Piece = Run<T, PIECE_COLUMNS>;
-  using Held = Piece[TURNS];
 
   struct Position {
     int image, row, column;
@@ -91,7 +90,9 @@ struct Lines {
   static DEVICE constexpr u32 index_of(u32 n, u32 c, u32 h, u32 w) {
     return CHANNELS_LAST ? ((n * Height + h) * Width + w) * C + c : ((n * C + c) * Height + h) * Width + w;
   }
-  static DEVICE u32 byte_of(u32 channel, u32 unit) { return Start + 16 * (channel * PLANE + channel / 8 * 2 + unit); }
+  static DEVICE u32 byte_of(u32 channel, u32 unit) {
+    return Start + 16 * (channel * PLANE + channel / 8 * (4 / OCTETS) + unit);
+  }
   static DEVICE u32 address(u32 byte) { return shared_address(shared_memory()) + byte; }
 
   int images, top, left;
@@ -105,35 +106,36 @@ struct Lines {
     const u32 lane = threadIdx.x % 32, line = lane % 8;
     first_line = line % PER_IMAGE * DEPTH;
     first_fragment =
-        address(byte_of(place.warp, line / PER_IMAGE * IMAGE + line % PER_IMAGE * LINE + lane / UnitLanes % 2));
+        address(byte_of(place.plane, line / PER_IMAGE * IMAGE + line % PER_IMAGE * LINE + lane / UnitLanes % 2));
 
     // In channels-last a warp moves four pieces: lane i loads pixel i / 4 of piece i % 4, and names one channel's unit.
     const u32 to_load = 4 * place.warp + lane % 4, to_name = 4 * place.warp + lane % 8 / 2;
     loaded = of_slot(CHANNELS_LAST ? to_load / OCTETS : lane), named = of_slot(CHANNELS_LAST ? to_name / OCTETS : lane);
     const int channel = place.channel + (CHANNELS_LAST ? to_load % OCTETS * 8 : place.warp);
-    lane_column = C % WARPS && channel >= C ? Width : left + loaded.column + (CHANNELS_LAST ? lane / 4 : 0);
+    lane_column = C % CHANNELS && channel >= C ? Width : left + loaded.column + (CHANNELS_LAST ? lane / 4 : 0);
     first_index = index_of(loaded.image, channel, top + loaded.row, lane_column);
     const u32 plane = CHANNELS_LAST ? to_name % OCTETS * 8 + lane / 8 * 2 + lane % 2 : place.warp;
     first_byte = byte_of(plane, named.image * IMAGE + named.row * PITCH) + 2 * named.column;
   }
 
-  // Fragments: one row of each line, in one unit for the first `UnitLanes` lanes and in the next unit for the others
+  // Fragments: one row of each line, in one of the warp's planes. The first `UnitLanes` lanes name one unit, and the
+  // following ones the next.
 
   static DEVICE constexpr bool any_line_holds(int row) { return row < Rows && row + (PER_IMAGE - 1) * DEPTH >= 0; }
 
-  DEVICE u32 fragment(int row, int unit, u32 spare) const {
-    const u32 at = first_fragment + 16 * (row * PITCH + floor_div(row, DEPTH) * SKEW + unit);
+  DEVICE u32 fragment(int plane, int row, int unit, u32 spare) const {
+    const u32 at = first_fragment + 16 * (plane * PLANE + row * PITCH + floor_div(row, DEPTH) * SKEW + unit);
     const bool row_inside = (row >= 0 && row + (PER_IMAGE - 1) * DEPTH < Rows) || u32(first_line + row) < Rows;
     const bool unit_inside = u32(unit) < Units - 1 || u32(unit + threadIdx.x / UnitLanes % 2) < Units;
     return row_inside && unit_inside ? at : address(spare) | at % 128;
   }
-  DEVICE u32 source(int row, int unit) const { return fragment(row, unit, ZEROS_AT); }
-  DEVICE u32 target(int row, int unit) const { return fragment(row, unit, WASTE_AT); }
+  DEVICE u32 source(int plane, int row, int unit) const { return fragment(plane, row, unit, ZEROS_AT); }
+  DEVICE u32 target(int plane, int row, int unit) const { return fragment(plane, row, unit, WASTE_AT); }
 
   DEVICE bool is_real(int first_image, int line, int row, int column) const {
     row += line % PER_IMAGE * DEPTH;
-    return first_image + line / PER_IMAGE < images && row < min(Rows, Height - top) &&
-           column < min(8 * Units, Width - left);
+    return first_image + line / PER_IMAGE < images && row < min(Rows, Height - top) && column < 8 * Units &&
+           u32(left + column) < Width;
   }
 
   // Pieces
@@ -157,8 +159,14 @@ struct Lines {
   // Reads the turns from `first` on, with zeros for padding.
   template <int Count>
   DEVICE void fetch(Piece (&pieces)[Count], const T* tensor, int first_image, int first = 0) const {
-    UNROLLED (int turn = first; turn < min(TURNS, first + Count); ++turn)
-      pieces[turn - first] = in_tensor(turn, first_image) ? Piece::at(in_global(tensor, turn, first_image)) : Piece{};
+    UNROLLED (int turn = first; turn < min(TURNS, first + Count); ++turn) {
+      pieces[turn - first] = {};
+      if (!in_tensor(turn, first_image)) continue;
+      if constexpr (CHANNELS_LAST)
+        load_once(pieces[turn - first].parts, in_global(tensor, turn, first_image));
+      else
+        pieces[turn - first] = Piece::at(in_global(tensor, turn, first_image));
+    }
   }
 
   template <int Count>
@@ -189,6 +197,48 @@ struct Lines {
       else
         piece = Piece::at(reinterpret_cast<const T*>(shared_memory() + in_shared(turn, ZEROS_AT)));
       if (in_tensor(turn, first_image)) piece.store(in_global(tensor, turn, first_image));
+    }
+  }
+};
+
+// Where the next tiles wait while the current ones are multiplied.
+enum Waiting { IN_GLOBAL, IN_REGISTERS, IN_SHARED };
+
+// Brings tiles into `Lines` one request ahead. In shared memory each thread has slots of its own, from byte `Start` on.
+template <class Config, class Lines, int Start>
+struct Prefetch {
+  using T = typename Config::T;
+  using Piece = typename Lines::Piece;
+  static constexpr int WAITING = Config::WAITING, TURNS = Lines::TURNS;
+  static constexpr int END = Start + (WAITING == IN_SHARED ? TURNS * Config::THREADS * 16 : 0);
+
+  const Lines& lines;
+  const T* tensor;
+  Piece held[TURNS];
+
+  static DEVICE T* slot(int turn) {
+    return reinterpret_cast<T*>(shared_memory() + Start) + 8 * (turn * Config::THREADS + threadIdx.x);
+  }
+
+  DEVICE void request(int first_image) {
+    if constexpr (WAITING == IN_REGISTERS) lines.fetch(held, tensor, first_image);
+    if constexpr (WAITING == IN_SHARED) {
+      UNROLLED (int turn = 0; turn < TURNS; ++turn)
+        copy_run<8>(slot(turn), lines.in_global(tensor, turn, first_image), lines.in_tensor(turn, first_image));
+      commit_copies();
+    }
+  }
+
+  DEVICE void deliver(int first_image) const {
+    if constexpr (WAITING == IN_GLOBAL) lines.fetch_and_stage(tensor, first_image);
+    if constexpr (WAITING == IN_REGISTERS) lines.stage(held);
+    if constexpr (WAITING == IN_SHARED) {
+      await_copies<0>();
+      UNROLLED (int first = 0; first < TURNS; first += 4) {
+        Piece pieces[4];
+        UNROLLED (int turn = first; turn < min(TURNS, first + 4); ++turn) pieces[turn - first] = Piece::at(slot(turn));
+        lines.stage(pieces, first);
+      }
     }
   }
 };

@@ -143,7 +143,6 @@ struct Planes {
       if (image < p.images) in.fetch(ring + turn % STAGES * In::SIZE, p.in, image, p.images);
       commit_copies();
     };
-    await_previous_kernel();
 #pragma unroll 1
     for (int turn = 0; turn < STAGES - 1; ++turn) fetch(turn);
 
@@ -198,7 +197,7 @@ struct Planes {
     release_next_kernel();
     if constexpr (Fused::HAS_STATISTICS) {
       float2* part = p.epilogue.statistics + i64(patch.tile * gridDim.y + blockIdx.y) * Config::OUT_CHANNELS;
-      sum_over_members<Mine::PLANES, Mine::PER_PLANE, Mine::PER_PLANE, 1>(
+      sum_over_members<Config::THREADS, Mine::PLANES, Mine::PER_PLANE, Mine::PER_PLANE, 1>(
           moments, [&](int plane, int index, float total) {
             const int at = patch.first_channel + plane;
             if (at < Config::OUT_CHANNELS) reinterpret_cast<float*>(part + at)[index] = total;
@@ -248,10 +247,10 @@ struct PlanesWeights {
       }
       commit_copies();
     };
-    await_previous_kernel();
 #pragma unroll 1
     for (int turn = 0; turn < STAGES - 1; ++turn) fetch(turn);
 
+    release_next_kernel();
     float sums[TAPS] = {};
 #pragma unroll 1
     for (int turn = 0, image = slice; image < p.images; ++turn, image += slices) {
@@ -272,13 +271,13 @@ struct PlanesWeights {
           [&](int i, int j, int r, int s, float value) { sums[r * S + s] += gradient[i][j] * value; });
     }
 
-    release_next_kernel();
     if constexpr (Config::SKIPS_PADDING) add_zero_times<TAPS>(sums);
     float* part = p.partials + i64(patch.tile * slices + slice) * (Config::OUT_CHANNELS * R * S);
-    sum_over_members<Mine::PLANES, Mine::PER_PLANE, Mine::PER_PLANE, 1>(sums, [&](int plane, int index, float total) {
-      const int at = patch.first_channel + plane, tap = pass * TAPS + index;
-      if (at < Config::OUT_CHANNELS && tap < R * S) part[at * R * S + tap] = total;
-    });
+    sum_over_members<Config::THREADS, Mine::PLANES, Mine::PER_PLANE, Mine::PER_PLANE, 1>(
+        sums, [&](int plane, int index, float total) {
+          const int at = patch.first_channel + plane, tap = pass * TAPS + index;
+          if (at < Config::OUT_CHANNELS && tap < R * S) part[at * R * S + tap] = total;
+        });
   }
 };
 

@@ -192,7 +192,6 @@ struct Rows {
       return u32(real);
     };
     u32 filled = 0;
-    await_previous_kernel();
     fetch_filters(memory + Input::SIZE, p.w, strip.channel);
     UNROLLED (int step = 0; step < STAGES - 1; ++step) filled |= fetch(step) << step;
 
@@ -240,11 +239,12 @@ struct Rows {
 
     release_next_kernel();
     if constexpr (Fused::HAS_STATISTICS) {
-      sum_over_members<LANES, Config::GROUPS, 1, LANES>(moments, [&](int lane, int index, float total) {
-        const int at = 2 * (strip.channel * OUT_M + lane * OUT_VALUES) + index;
-        if (at < 2 * OUT_CHANNELS)
-          reinterpret_cast<float*>(p.epilogue.statistics + i64(strip.part) * OUT_CHANNELS)[at] = total;
-      });
+      sum_over_members<Config::THREADS, LANES, Config::GROUPS, 1, LANES>(
+          moments, [&](int lane, int index, float total) {
+            const int at = 2 * (strip.channel * OUT_M + lane * OUT_VALUES) + index;
+            if (at < 2 * OUT_CHANNELS)
+              reinterpret_cast<float*>(p.epilogue.statistics + i64(strip.part) * OUT_CHANNELS)[at] = total;
+          });
     }
   }
 
@@ -309,6 +309,7 @@ struct RowsWeights {
     const Schedule& schedule = p.schedule;
     const Strip<Config> strip(schedule);
     T* memory = reinterpret_cast<T*>(shared_memory());
+    release_next_kernel();
     const int lead = min(strip.begin, DEPTH - 1), steps = strip.end - strip.begin + lead;
     Input input(memory, p.x, p.x_frame, strip, strip.begin - lead, schedule.period);
     Gradient gradient(memory + Input::SIZE, p.dy, p.y_frame, strip, strip.begin - lead, schedule.period);
@@ -323,7 +324,6 @@ struct RowsWeights {
       return u32(real);
     };
     u32 filled = 0;
-    await_previous_kernel();
     UNROLLED (int step = 0; step < STAGES - 1; ++step) filled |= fetch(step) << step;
 
     // Unrolled DEPTH times, so that the window turns without moving a register.
@@ -343,10 +343,9 @@ struct RowsWeights {
         if (filled & 1) accumulate(sums, window, newest, input, step % STAGES);
       }
 
-    release_next_kernel();
     UNROLLED (int f = 0; f < FILTERS; ++f) add_zero_times<R * S>(sums + f * R * S);
     constexpr int COUNT = Config::C * M * R * S;
-    sum_over_members<LANES, Config::GROUPS, 1, LANES>(sums, [&](int lane, int index, float total) {
+    sum_over_members<Config::THREADS, LANES, Config::GROUPS, 1, LANES>(sums, [&](int lane, int index, float total) {
       const int at = (strip.channel * M + lane * FILTERS) * R * S + index;
       if (at < COUNT) p.partials[i64(strip.part) * COUNT + at] = total;
     });

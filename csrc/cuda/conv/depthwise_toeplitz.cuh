@@ -1,7 +1,7 @@
 // Depthwise convolution with a large filter and stride 1, on tensor cores (mma.sync), in either layout.
 //
-// A warp owns one channel of one tile and loops over the batch, IMAGES at a time, while the next images wait in
-// registers. Along a row, a filter row is a banded Toeplitz matrix: the A operand, which turns 16 input columns into
+// A warp owns a channel or two of one tile and loops over the batch, IMAGES at a time, with the next ones on their
+// way. Along a row, a filter row is a banded Toeplitz matrix: the A operand, which turns 16 input columns into
 // 16 output columns. The B operand holds 8 lines, rows that lie DEPTH apart or in different images. So the fragment at
 // row i serves output row j with filter row i - j for every j below DEPTH, and is loaded once. Fragments that hold
 // only padding are skipped.
@@ -26,7 +26,8 @@ struct Toeplitz {
   using Fused = Epilogue<Config>;
   using In = InputLines<Config>;
   using Out = OutputLines<Config>;
-  static constexpr int R = Config::R, S = Config::S, DEPTH = Config::DEPTH;
+  using Next = Prefetch<Config, In, Out::END>;
+  static constexpr int R = Config::R, S = Config::S, DEPTH = Config::DEPTH, PLANES = Config::WARP_CHANNELS;
   static constexpr int NEAREST = Band<Config>::NEAREST, FARTHEST = Band<Config>::FARTHEST;
   // A row of the table holds taps (s, s + 1) for s from -1 to S - 1, then zeros.
   static constexpr int TABLE_PITCH = S + 2;
@@ -58,79 +59,102 @@ struct Toeplitz {
     __syncwarp();
   }
 
-  // Where this lane finds its part of the 8 x 8 block that joins an output unit to the input `apart` units right of it.
-  static DEVICE u32 table_column(int apart) {
-    return min(u32(8 * apart + threadIdx.x % 4 * 2 - threadIdx.x % 32 / 4 + Config::SHIFT + 1), u32(S + 1));
+  // One channel's filter, as the 8 x 8 blocks that join an output unit to the input `apart` units right of it.
+  struct Filter {
+    const u32* table;
+    u32 resident[R][Band<Config>::UNITS];
+
+    DEVICE u32 look_up(int r, int apart) const {
+      const u32 column = 8 * apart + threadIdx.x % 4 * 2 - threadIdx.x % 32 / 4 + Config::SHIFT + 1;
+      return table[r * TABLE_PITCH + min(column, u32(S + 1))];
+    }
+    DEVICE void load(const u32* built) {
+      table = built;
+      if constexpr (Config::RESIDENT) {
+        UNROLLED (int r = 0; r < R; ++r)
+          UNROLLED (int d = NEAREST; d <= FARTHEST; ++d) resident[r][d - NEAREST] = look_up(r, d);
+      }
+    }
+    DEVICE u32 block(int r, int apart) const {
+      if constexpr (Config::RESIDENT) return apart < NEAREST || apart > FARTHEST ? 0 : resident[r][apart - NEAREST];
+      return look_up(r, apart);
+    }
+  };
+
+  // The sums for output units `unit` and `unit + 1`.
+  static DEVICE void accumulate(float (&sums)[DEPTH][4], const Filter& filter, const In& in, int plane, int unit) {
+    const int last = min(min(unit + 1, Config::OUT_UNITS - 1) + FARTHEST, Config::IN_UNITS - 1);
+#pragma unroll UNROLL_BAND
+    for (int source = max(0, unit + NEAREST); source <= last; source += 2) {
+      const int apart = source - unit;
+      u32 fragments[DEPTH + R - 1][2];
+      UNROLLED (int r = 0; r < R; ++r) {
+        const u32 left = filter.block(r, apart - 1), middle = filter.block(r, apart),
+                  right = filter.block(r, apart + 1);
+        UNROLLED (int j = 0; j < DEPTH; ++j) {
+          if (!In::any_line_holds(j + r - Config::TOP)) continue;
+          if (r == 0 || j == DEPTH - 1) load_matrices(fragments[j + r], in.source(plane, j + r - Config::TOP, source));
+          mma<T>(sums[j], middle, left, right, middle, fragments[j + r][0], fragments[j + r][1]);
+        }
+      }
+    }
   }
 
   static DEVICE void run(const Params& p) {
     const Place<Config> place;
-    const In in(place, p.images, place.row + Config::TILE_TOP, place.column + Config::TILE_LEFT);
-    const Out out(place, p.images, place.row, place.column);
-    typename In::Held held;
-    await_previous_kernel();
-    in.fetch(held, p.in, blockIdx.y * Config::IMAGES);
+    const In in(place, p.images, place.row + Config::TILE_TOP, place.column + Config::IN_LEFT);
+    const Out out(place, p.images, place.row, place.column + Config::OUT_LEFT);
+    Next next = {in, p.in};
+    next.request(blockIdx.y * Config::IMAGES);
 
-    const int channel = min(place.channel + place.warp, Config::C - 1);
-    u32* table = reinterpret_cast<u32*>(shared_memory() + Out::END) + place.warp * R * TABLE_PITCH;
-    build_table(table, p.w + channel * R * S);
-    u32 resident[R][Band<Config>::UNITS];
-    if constexpr (Config::RESIDENT) {
-      UNROLLED (int r = 0; r < R; ++r)
-        UNROLLED (int d = NEAREST; d <= FARTHEST; ++d)
-          resident[r][d - NEAREST] = table[r * TABLE_PITCH + table_column(d)];
+    Filter filters[PLANES];
+    typename Fused::Channel affine[PLANES];
+    UNROLLED (int plane = 0; plane < PLANES; ++plane) {
+      const int channel = min(place.channel + place.plane + plane, Config::C - 1);
+      u32* table = reinterpret_cast<u32*>(shared_memory() + Next::END) + (place.plane + plane) * R * TABLE_PITCH;
+      build_table(table, p.w + channel * R * S);
+      filters[plane].load(table);
+      affine[plane] = Fused::channel(p.epilogue, channel);
     }
-    const auto block = [&](int r, int apart) -> u32 {
-      if constexpr (Config::RESIDENT) return apart < NEAREST || apart > FARTHEST ? 0 : resident[r][apart - NEAREST];
-      return table[r * TABLE_PITCH + table_column(apart)];
-    };
-    const auto affine = Fused::channel(p.epilogue, channel);
-    float moments[2] = {};
+    float moments[PLANES][2] = {};
     clear_spare();
 
 #pragma unroll 1
     for (int image = blockIdx.y * Config::IMAGES; image < p.images; image += gridDim.y * Config::IMAGES) {
-      in.stage(held);
+      next.deliver(image);
       if constexpr (Fused::HAS_RESIDUAL) out.fetch_and_stage(static_cast<const T*>(p.epilogue.residual), image);
       sync_lines<Config>();
-      in.fetch(held, p.in, image + gridDim.y * Config::IMAGES);
-
+      next.request(image + gridDim.y * Config::IMAGES);
+      UNROLLED (int plane = 0; plane < PLANES; ++plane) {
 #pragma unroll UNROLL
-      for (int unit = 0; unit < Config::OUT_UNITS; unit += 2) {
-        float sums[DEPTH][4] = {};
-        const int last = min(min(unit + 1, Config::OUT_UNITS - 1) + FARTHEST, Config::IN_UNITS - 1);
-#pragma unroll UNROLL_BAND
-        for (int source = max(0, unit + NEAREST); source <= last; source += 2) {
-          u32 fragments[DEPTH + R - 1][2];
-          UNROLLED (int r = 0; r < R; ++r) {
-            const u32 left = block(r, source - unit - 1), middle = block(r, source - unit),
-                      right = block(r, source - unit + 1);
-            UNROLLED (int j = 0; j < DEPTH; ++j) {
-              if (!In::any_line_holds(j + r - Config::TOP)) continue;
-              if (r == 0 || j == DEPTH - 1) load_matrices(fragments[j + r], in.source(j + r - Config::TOP, source));
-              mma<T>(sums[j], middle, left, right, middle, fragments[j + r][0], fragments[j + r][1]);
-            }
-          }
+        for (int unit = 0; unit < Config::OUT_UNITS; unit += 2) {
+          float sums[DEPTH][4] = {};
+          accumulate(sums, filters[plane], in, plane, unit);
+          UNROLLED (int j = 0; j < DEPTH; ++j)
+            finish(p, out, sums[j], affine[plane], image, plane, j, unit, moments[plane]);
         }
-        UNROLLED (int j = 0; j < DEPTH; ++j) finish(p, out, sums[j], affine, image, j, unit, moments);
       }
       sync_lines<Config>();
       out.flush(p.out, image);
     }
 
     release_next_kernel();
+    await_copies<0>();
     if constexpr (Fused::HAS_STATISTICS) {
-      const float2 total = {sum_over_warp(moments[0]), sum_over_warp(moments[1])};
-      if (threadIdx.x % 32 == 0 && place.channel + place.warp < Config::C)
-        p.epilogue.statistics[i64(place.tile * gridDim.y + blockIdx.y) * Config::C + channel] = total;
+      float2* part = p.epilogue.statistics + i64(place.tile * gridDim.y + blockIdx.y) * Config::C;
+      UNROLLED (int plane = 0; plane < PLANES; ++plane) {
+        const float2 total = {sum_over_warp(moments[plane][0]), sum_over_warp(moments[plane][1])};
+        const int channel = place.channel + place.plane + plane;
+        if (threadIdx.x % 32 == 0 && channel < Config::C) part[channel] = total;
+      }
     }
   }
 
   // sums[2 i + k] belongs to column lane / 4 of unit `unit + i`, in line 2 (lane % 4) + k.
   static DEVICE void finish(const Params& p, const Out& out, const float (&sums)[4], typename Fused::Channel affine,
-                            int image, int row, int unit, float (&moments)[2]) {
+                            int image, int plane, int row, int unit, float (&moments)[2]) {
     u32 pairs[2] = {};
-    if constexpr (Fused::HAS_RESIDUAL) load_matrices<true>(pairs, out.source(row, unit));
+    if constexpr (Fused::HAS_RESIDUAL) load_matrices<true>(pairs, out.source(plane, row, unit));
     UNROLLED (int i = 0; i < 2; ++i) {
       const float2 residual = unpack<T>(pairs[i]);
       pairs[i] = pack<T>(Fused::apply(p.epilogue, sums[2 * i], affine, residual.x),
@@ -141,7 +165,7 @@ struct Toeplitz {
         moments[0] += value, moments[1] += value * value;
       }
     }
-    store_matrices<true>(out.target(row, unit), pairs);
+    store_matrices<true>(out.target(plane, row, unit), pairs);
   }
 };
 
@@ -156,6 +180,8 @@ struct ToeplitzWeights {
   static constexpr int R = Config::R, S = Config::S, DEPTH = Config::DEPTH, PAIRS = Config::PAIRS;
   static constexpr int NEAREST = Band<Config>::NEAREST, UNITS = Band<Config>::UNITS, PASSES = ceil_div(R, 2 * PAIRS);
   using Sums = float[PAIRS][UNITS][4];
+  using NextX = Prefetch<Config, In, Out::END>;
+  using NextDy = Prefetch<Config, Out, NextX::END>;
 
   struct Params {
     const T *x, *dy;
@@ -163,13 +189,14 @@ struct ToeplitzWeights {
     int images;
   };
 
-  static DEVICE void accumulate(Sums& sums, const In& in, const Out& out, int first_row) {
+  static DEVICE void accumulate(Sums& sums, const In& in, const Out& out, int plane, int first_row) {
 #pragma unroll 1
     for (int unit = 0; unit < Config::OUT_UNITS; unit += 2) {
       u32 gradient[DEPTH + 1][4];  // rows j and j - 1 of this unit, then of the next
       UNROLLED (int j = 0; j <= DEPTH; ++j) {
         const u32 zeros = Out::address(ZEROS_AT);
-        const u32 lower = j < DEPTH ? out.source(j, unit) : zeros, upper = j ? out.source(j - 1, unit) : zeros;
+        const u32 lower = j < DEPTH ? out.source(plane, j, unit) : zeros,
+                  upper = j ? out.source(plane, j - 1, unit) : zeros;
         load_matrices<true>(gradient[j], threadIdx.x / 8 % 2 ? upper : lower);
       }
       UNROLLED (int d = 0; d < UNITS; ++d) {
@@ -178,7 +205,7 @@ struct ToeplitzWeights {
         UNROLLED (int i = 0; i < DEPTH + min(R, 2 * PAIRS) - 1; ++i) {
           if (PASSES == 1 && !In::any_line_holds(i - Config::TOP)) continue;
           u32 x[2];
-          load_matrices<true>(x, in.source(first_row + i - Config::TOP, source));
+          load_matrices<true>(x, in.source(plane, first_row + i - Config::TOP, source));
           UNROLLED (int pair = 0; pair < PAIRS; ++pair) {
             const int j = i - 2 * pair;
             if (j < 0 || j > DEPTH || (j == DEPTH && 2 * pair + 1 == R)) continue;
@@ -191,35 +218,40 @@ struct ToeplitzWeights {
 
   static DEVICE void run(const Params& p) {
     const Place<Config> place;
-    const In in(place, p.images, place.row + Config::TILE_TOP, place.column + Config::TILE_LEFT);
-    const Out out(place, p.images, place.row, place.column);
+    const In in(place, p.images, place.row + Config::TILE_TOP, place.column + Config::IN_LEFT);
+    const Out out(place, p.images, place.row, place.column + Config::OUT_LEFT);
     const int first_row = blockIdx.y % PASSES * 2 * PAIRS, slice = blockIdx.y / PASSES, slices = gridDim.y / PASSES;
-    typename In::Held held_x;
-    typename Out::Held held_dy;
-    const auto fetch = [&](int image) { in.fetch(held_x, p.x, image), out.fetch(held_dy, p.dy, image); };
-    await_previous_kernel();
-    if constexpr (Config::PREFETCH) fetch(slice * Config::IMAGES);
+    NextX x = {in, p.x};
+    NextDy dy = {out, p.dy};
+    const auto request = [&](int image) { x.request(image), dy.request(image); };
+    request(slice * Config::IMAGES);
+    release_next_kernel();
     clear_spare();
 
-    Sums sums = {};
+    Sums sums[Config::WARP_CHANNELS] = {};
 #pragma unroll 1
     for (int image = slice * Config::IMAGES; image < p.images; image += slices * Config::IMAGES) {
-      if constexpr (Config::PREFETCH)
-        in.stage(held_x), out.stage(held_dy);
-      else
-        in.fetch_and_stage(p.x, image), out.fetch_and_stage(p.dy, image);
+      x.deliver(image), dy.deliver(image);
       sync_lines<Config>();
-      if constexpr (Config::PREFETCH) fetch(image + slices * Config::IMAGES);
-      accumulate(sums, in, out, first_row);
+      request(image + slices * Config::IMAGES);
+      UNROLLED (int plane = 0; plane < Config::WARP_CHANNELS; ++plane)
+        accumulate(sums[plane], in, out, plane, first_row);
       sync_lines<Config>();
     }
 
-    // Lane s adds the diagonal of tap s.
-    release_next_kernel();
+    await_copies<0>();
     __syncthreads();
-    const int lane = threadIdx.x % 32, channel = place.channel + place.warp;
-    float* products = reinterpret_cast<float*>(shared_memory()) + place.warp * 64 * UNITS;  // [dy column][x column]
-    float* filter = p.partials + (i64(place.tile * slices + slice) * Config::C + channel) * R * S;
+    float* part = p.partials + i64(place.tile * slices + slice) * Config::C * R * S;
+    UNROLLED (int plane = 0; plane < Config::WARP_CHANNELS; ++plane) {
+      const int channel = place.channel + place.plane + plane;
+      if (channel < Config::C) write_taps(sums[plane], part + channel * R * S, first_row);
+    }
+  }
+
+  // Lane s adds the diagonal of tap s, from a table [column of dy][column of x] in shared memory.
+  static DEVICE void write_taps(const Sums& sums, float* filter, int first_row) {
+    const int lane = threadIdx.x % 32;
+    float* products = reinterpret_cast<float*>(shared_memory()) + threadIdx.x / 32 * 64 * UNITS;
     float zero = 0;
     UNROLLED (int i = 0; i < PAIRS * UNITS; ++i) zero += zero_times<4>(sums[i / UNITS][i % UNITS]);
     zero = sum_over_warp(zero);
@@ -229,7 +261,7 @@ struct ToeplitzWeights {
         reinterpret_cast<float2*>(products)[(lane / 4 * UNITS + d) * 4 + lane % 4] = {pair[0], pair[1]};
       }
       __syncwarp();
-      if (lane < S && first_row + r < R && channel < Config::C) {
+      if (lane < S && first_row + r < R) {
         float total = zero;
         UNROLLED (int q = 0; q < 8; ++q) total += products[q * 8 * UNITS + q + lane - Config::SHIFT - 8 * NEAREST];
         filter[(first_row + r) * S + lane] = total;

@@ -24,6 +24,11 @@ void await_copies() {
   emulator::await(emulator::COPIES, Pending);
 }
 
+inline void load_once(u32 (&words)[4], const void* from) {
+  if (size_t(from) % 16) emulator::fail("a misaligned load");
+  std::memcpy(words, from, 16);
+}
+
 // Element `half` of this lane's register for matrix `i`, given every lane's row address.
 template <bool Transposed>
 u16& matrix_element(const emulator::WarpWords& rows, int i, int half) {

@@ -73,6 +73,8 @@ class Work(NamedTuple):
     cache_bytes: float  # what L2 serves besides
     ahead: float  # how many turns' loads are in flight
     setup_instructions: float
+    loop_instructions: float  # the length of the innermost long loop
+    requests: float = 0  # scattered accesses to L2, during which the block computes little
 
 
 @dataclass(frozen=True)
@@ -90,45 +92,55 @@ class Design:
 
 
 class Costs(NamedTuple):
-    """The cost model's coefficients, fitted to each kernel's times on an H100."""
+    """The cost model's coefficients, in cycles. Each solver's are fitted to its times on an H100."""
 
-    issue: float = 1.15  # cycles an instruction, when a scheduler has warps to choose from
-    alone: float = 2.5  # and for a warp on its own
-    shared: float = 1.0
-    cache: float = 0.4  # a byte from L2, relative to one from DRAM
-    latency: float = 1500.0
-    barrier: float = 100.0
-    setup: float = 3000.0
-    sharpness: float = 4.0  # how completely the limits overlap
-    tail: float = 0.05  # the share of a block's time lost at the end, when some processors have finished
+    issue: float  # an instruction, when a scheduler has warps to choose from
+    alone: float  # and for a warp on its own
+    long_loop: float  # what each 1000 instructions in a loop add to both
+    shared: float  # a cycle of shared memory
+    tensor: float  # a cycle of the tensor cores
+    cache: float  # a byte from L2, relative to one from DRAM
+    request: float
+    latency: float  # of global memory
+    turn: float  # instructions that every turn needs
+    setup: float  # an instruction outside the loop
+    start: float  # a block's wait for its first data
+    fill: float  # the share of a block's first and last turn that nothing overlaps
+    partial: float  # a byte of partial sums, relative to one from DRAM
+    drift: float  # the share of memory time lost because blocks drift apart; shorter blocks lose less
+    sharpness: float  # how completely the limits overlap
 
 
 _BYTES_PER_CYCLE = 12.8  # a processor's share of DRAM bandwidth
 
 
 def estimate_cycles(design: Design, layer: Layer, device: Device, costs: Costs) -> float:
-    work, blocks = design.work, math.prod(design.grid)
+    """Blocks run in waves, and a turn takes a smooth maximum of what each part of the processor needs for it."""
+    work, blocks, capacity = design.work, math.prod(design.grid), device.processors * design.resident
+    instructions = (work.instructions + costs.turn) * (1 + costs.long_loop * work.loop_instructions / 1000)
+    memory = (work.dram_bytes + costs.cache * work.cache_bytes) / device.processors / _BYTES_PER_CYCLE
 
     def wave(count: int) -> float:
         together = ceil_div(count, device.processors)
-        limits = (
-            costs.issue * work.instructions * ceil_div(together * design.threads, 128),
-            costs.shared * work.shared_cycles * together,
-            work.tensor_cycles * together,
-            (work.dram_bytes + costs.cache * work.cache_bytes) * count / device.processors / _BYTES_PER_CYCLE,
-            costs.latency / work.ahead,
-            costs.alone * work.instructions + costs.barrier,
+        warps = ceil_div(together * design.threads, 128)  # on the busiest scheduler
+        requests = costs.request * work.requests
+        start = costs.setup * work.setup_instructions * warps + costs.start
+        arithmetic = (
+            costs.issue * instructions * warps,
+            costs.alone * instructions + requests,
+            (costs.shared * work.shared_cycles + requests) * together,
+            costs.tensor * work.tensor_cycles * together + requests,
         )
-        turn = sum(limit**costs.sharpness for limit in limits) ** (1 / costs.sharpness)
-        setup = costs.issue * work.setup_instructions * ceil_div(together * design.threads, 128)
-        return work.turns * turn + setup + costs.setup / (design.resident if blocks > capacity else 1)
+        fill = costs.fill * min(max(arithmetic), memory * count)
+        limits = [work.turns * turn + start + fill for turn in (*arithmetic, costs.latency / work.ahead)]
+        limits.append(work.turns * memory * count)
+        return float(sum(limit**costs.sharpness for limit in limits) ** (1 / costs.sharpness))
 
-    capacity = device.processors * design.resident
     full, rest = divmod(blocks, capacity)
+    drift = costs.drift * work.turns * memory * blocks * min(1, capacity / blocks) ** 0.5
     partial_bytes = 8 * design.parts * layer.problem.w.numel * layer.weights
-    waves = full * wave(capacity) + (wave(rest) if rest else 0)
-    finish = costs.cache * partial_bytes / device.processors / _BYTES_PER_CYCLE
-    return waves + costs.tail * wave(min(blocks, capacity)) + finish
+    finish = costs.partial * partial_bytes / device.processors / _BYTES_PER_CYCLE
+    return full * wave(capacity) + (wave(rest) if rest else 0) + drift + finish
 
 
 def resident_blocks(device: Device, threads: int, registers: float, shared_bytes: int) -> int:
@@ -169,7 +181,8 @@ class Depthwise(Solver):
     adaptable = True
     shortlist = 6
     template: str
-    costs = Costs()
+    costs: Costs
+    weights_costs: Costs
 
     @abstractmethod
     def declines_layer(self, layer: Layer, device: Device) -> str | None: ...
@@ -225,16 +238,17 @@ class Depthwise(Solver):
             params = {"in": Address("y" if layer.backward else "x"), "w": Address("w"), "out": Address(problem.output)}
             params |= {**design.params, "epilogue": epilogue.params(problem)}
             finish = reduce.finish_statistics(problem, design.parts)
-        return Plan((Launch(kernel, design.grid, params, design.shared_bytes, dependent=True),)) + finish
+        return Plan((Launch(kernel, design.grid, params, design.shared_bytes),)) + finish
 
 
-WAVES = (1, 2, 4, 8)
+WAVES = (1, 2, 4, 8, 16)
 
 
 @functools.lru_cache(maxsize=256)
 def _ranked(solver: Depthwise, problem: Problem, device: Device) -> tuple[Config, ...]:
     """The configs with the least estimated times. Each kernel appears once, with its best `waves`, before any twice."""
     layer = Layer(problem)
+    costs = solver.weights_costs if layer.weights else solver.costs
     kernels: dict[tuple[object, ...], dict[tuple[int, int], tuple[float, Config]]] = {}
     for shape in solver.space(layer):
         for waves in WAVES:
@@ -244,7 +258,7 @@ def _ranked(solver: Depthwise, problem: Problem, device: Device) -> tuple[Config
             grids = kernels.setdefault((*design.constants.values(), design.resident), {})
             if design.grid in grids:
                 break
-            grids[design.grid] = estimate_cycles(design, layer, device, solver.costs), config
+            grids[design.grid] = estimate_cycles(design, layer, device, costs), config
     scored = [
         (cycles * (1 + 0.03 * place), config)
         for grids in kernels.values()

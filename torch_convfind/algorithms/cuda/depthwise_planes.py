@@ -13,6 +13,7 @@ from ...core.plan import Constants, ceil_div
 from ...core.solver import Config
 from .depthwise import (
     Axis,
+    Costs,
     Depthwise,
     Design,
     Layer,
@@ -99,6 +100,8 @@ def _access_cycles(access_bytes: int, across: int, down: int, steps: tuple[int, 
 class DepthwisePlanes(Depthwise):
     name = "depthwise_planes"
     template = "DepthwisePlanes"
+    costs = Costs(1, 1.8, 0.0079, 0.75, 1, 0.29, 1.5, 450, 4.6, 0.49, 160, 0.68, 0.4, 0.13, 4.9)
+    weights_costs = Costs(1.1, 2, 0.011, 0.73, 1, 0.28, 1.5, 810, 37, 0.076, 72, 0.091, 0.89, 0.05, 3.7)
 
     def declines_layer(self, layer: Layer, device: Device) -> str | None:
         if not layer.contiguous and DepthwiseRows().declines(layer.problem, device) is None:
@@ -245,6 +248,7 @@ class DepthwisePlanes(Depthwise):
             dram_bytes=dram,
             cache_bytes=max(0, item * (source.size + other.size) - dram) + partial_sectors / 2,
             ahead=stages - 1,
+            loop_instructions=a_pass,
             setup_instructions=150 + (6 * taps if layer.weights else 15 * filter_floats / threads),
         )
         return Design(

@@ -10,6 +10,7 @@ from ...core.device import Device
 from ...core.plan import Constants, Params, ceil_div
 from ...core.solver import Config
 from .depthwise import (
+    Costs,
     Depthwise,
     Design,
     Layer,
@@ -56,6 +57,8 @@ def _steps(layer: Layer) -> _Steps:
 class DepthwiseRows(Depthwise):
     name = "depthwise_rows"
     template = "DepthwiseRows"
+    costs = Costs(1.1, 1.1, 0.091, 0.93, 1, 0.21, 1.5, 2200, 8.9, 0.8, 830, 0.2, 0.4, 0.093, 8.4)
+    weights_costs = Costs(0.76, 2, 0.023, 0.54, 1, 0.31, 1.5, 660, 15, 0.85, 200, 0.24, 0.93, 0.014, 2.4)
 
     def declines_layer(self, layer: Layer, device: Device) -> str | None:
         if not layer.channels_last:
@@ -71,7 +74,7 @@ class DepthwiseRows(Depthwise):
         whole = ceil_div(layer.channels, chunk)
         shares = {chunk * balanced(whole, most // chunk) for most in (32, 64, 128, 256)}
         shares |= {count for count in (32, 48, 64, 96, 128, 192) if layer.channels % count == 0}
-        vectors = [count for count in (1, 2, 4) if chunk % count == 0 and count * layer.taps <= 64]
+        vectors = [count for count in (1, 2, 4) if chunk % count == 0 and count * layer.taps <= 100]
         return grid_of(
             vector=vectors or [1],
             columns=(2, 4, 7, 8, 14),
@@ -171,7 +174,8 @@ class DepthwiseRows(Depthwise):
         moved = sum(count * turns for (count, _), turns in zip(staged, copies, strict=True))
         pixel_bytes = channels * layer.item
         dram = layer.item * (layer.problem.x.numel + layer.problem.y.numel) / (blocks * strips * parts * turns)
-        scattered = 0 if blocks == 1 else (128 - math.gcd(128, pixel_bytes, layer.channels * layer.item)) / pixel_bytes
+        alignment = 128 if blocks == 1 else math.gcd(128, pixel_bytes, layer.channels * layer.item)
+        scattered = (128 - alignment) / pixel_bytes * (1 if alignment >= 32 else 3)
         overlap = halo / share + (window - advance) / (groups * advance) * (tiles > 1)
         work = Work(
             turns=turns,
@@ -181,6 +185,7 @@ class DepthwiseRows(Depthwise):
             dram_bytes=dram,
             cache_bytes=dram * (overlap / 2 + scattered / 4),
             ahead=stages - 1 if chunk * layer.item >= 4 else 1,
+            loop_instructions=arithmetic * (steps.depth if layer.weights else 1),
             setup_instructions=150 + filters * layer.taps * (8 if layer.weights else 3),
         )
         return Design(constants, params, threads, shared, resident, (blocks * strips, parts), strips * parts, work)

@@ -2,17 +2,57 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...core.device import Device
 from ...core.plan import Constants, ceil_div
 from ...core.solver import Config
-from .depthwise import Depthwise, Design, Layer, Work, balanced, grid_of, resident_blocks, round_up, share_out
+from .depthwise import Costs, Depthwise, Design, Layer, Work, balanced, grid_of, resident_blocks, round_up, share_out
 
 _SPARE_BYTES = 256
 _MMA_CYCLES = 1.55  # of a whole processor, for one m16n8k16
 _MOST_UNROLLED_MMAS = 600
+_IN_GLOBAL, _IN_REGISTERS, _IN_SHARED = range(3)  # `enum Waiting`
+
+
+class _Columns(NamedTuple):
+    """The columns of a tile: where each operand's start, from the tile's corner, and how many units of 8 they fill."""
+
+    products: int  # pairs of units, one of each operand, that are multiplied
+    band: int
+    in_units: int
+    out_units: int
+    in_left: int
+    out_left: int
+
+
+@functools.lru_cache(maxsize=256)
+def _columns(
+    weights: bool, widths: tuple[int, int], runs: tuple[int, int], taps: int, pad: int, most_units: int
+) -> _Columns:
+    """Of the ways to lay both operands' columns into units, the one with the fewest products."""
+
+    def laid(in_units: int, out_units: int, in_left: int, out_left: int) -> _Columns:
+        shift = in_left - out_left + pad
+        nearest, farthest = -shift // 8, (taps + 6 - shift) // 8
+        products = 0
+        for unit in range(0, out_units, 2):
+            if weights:
+                products += len(range(max(-1, unit + nearest), min(in_units, unit + farthest + 1)))
+            else:
+                products += len(range(max(0, unit + nearest), min(in_units, min(unit + 2, out_units) + farthest), 2))
+        return _Columns(products, farthest - nearest + 1, in_units, out_units, in_left, out_left)
+
+    in_width, out_width = widths
+    if out_width > 8 * most_units:
+        units, left = round_up(balanced(ceil_div(out_width, 8), most_units), 2), -round_up(pad, runs[0])
+        return laid(units + ceil_div(taps - 1 - pad - left, 8), units, left, 0)
+    shifts = itertools.product(*(range(0, -8, -run) for run in runs))
+    options = (laid(ceil_div(in_width - a, 8), ceil_div(out_width - b, 8), a, b) for a, b in shifts)
+    return min(options, key=lambda c: (c.products + c.in_units + c.out_units, c.band))
 
 
 class _Lines(NamedTuple):
@@ -30,18 +70,20 @@ def _lines(layer: Layer, config: Config, depth: int, rows: int, units: int, widt
     images, pitch, skew = config["images"], units | depth % 2, 1 - depth % 2
     image = rows * pitch + rows // depth * skew
     image += (8 // images * (depth * pitch + skew) - image) % 8
-    plane = images * image + 2
+    plane = images * image + 3
     plane += (4 - plane) % 8
     run = layer.run(width) if layer.contiguous else 8
-    per_row = 8 * units // run
-    row_slots = max(1, 32 // per_row)
-    turns = ceil_div(per_row, 32) * ceil_div(rows, row_slots) * ceil_div(images, max(1, row_slots // rows))
+    per_row, slots = 8 * units // run, 32 * config["warps"] // config["channels"]
+    row_slots = max(1, slots // per_row)
+    turns = ceil_div(per_row, slots) * ceil_div(rows, row_slots) * ceil_div(images, max(1, row_slots // rows))
     return _Lines(rows, units, run, 16 * plane, turns, turns * ceil_div(run, 2))
 
 
 class DepthwiseToeplitz(Depthwise):
     name = "depthwise_toeplitz"
     template = "DepthwiseToeplitz"
+    costs = Costs(0.48, 3.9, 0.019, 0.82, 0.87, 0.39, 1.2, 1400, 12, 0.5, 840, 0.73, 0.4, 0.29, 7.5)
+    weights_costs = Costs(0.72, 3.2, 0.02, 0.63, 1.3, 0.034, 0.57, 520, 8.1, 0.25, 530, 0.56, 1.3, 0.16, 2.9)
 
     def declines_layer(self, layer: Layer, device: Device) -> str | None:
         if layer.item != 2:
@@ -55,66 +97,58 @@ class DepthwiseToeplitz(Depthwise):
         return None
 
     def space(self, layer: Layer) -> Iterable[Config]:
-        choices = {"images": (1, 2, 4, 8), "depth": (2, 4, 8), "units": (2, 4, 8)}
-        warps = (4,) if layer.contiguous else (8, 16)
-        if layer.weights:
-            return grid_of(**choices, warps=warps, accumulators=(64, 96, 160), prefetch=(0, 1))
-        return grid_of(**choices, warps=warps, resident=(0, 1))
+        tiles = {"images": (1, 2, 4, 8), "depth": (2, 4, 8), "units": (2, 4, 8)}
+        own = {"accumulators": (64, 96, 160)} if layer.weights else {"resident": (0, 1)}
+        waiting = (_IN_GLOBAL, _IN_REGISTERS) if layer.contiguous else (_IN_GLOBAL, _IN_REGISTERS, _IN_SHARED)
+        for channels, warps in [(4, 4)] if layer.contiguous else [(8, 8), (16, 8), (16, 16), (32, 16), (32, 32)]:
+            yield from grid_of(**tiles, channels=[channels], warps=[warps], **own, waiting=waiting)
 
     def design(self, layer: Layer, device: Device, config: Config) -> Design | None:
-        images, warps = config["images"], config["warps"]
+        images, channels, warps, waiting = (config[name] for name in ("images", "channels", "warps", "waiting"))
         (in_height, out_height), (in_width, out_width) = map(layer.extents, (layer.rows, layer.columns))
-        r, s = layer.rows.taps, layer.columns.taps
+        r, s, planes = layer.rows.taps, layer.columns.taps, channels // warps
         pad_h, pad_w = (
             axis.taps - 1 - axis.pad if layer.backward else axis.pad for axis in (layer.rows, layer.columns)
         )
 
         # A tile that spans an axis stages the image alone; a smaller one stages its halo too, padding and all.
         out_rows = balanced(out_height, config["depth"] * 8 // images)
-        depth, out_units = ceil_div(out_rows, 8 // images), balanced(ceil_div(out_width, 8), config["units"])
+        depth = ceil_div(out_rows, 8 // images)
         in_rows, top = (in_height, 0) if out_rows == out_height else (out_rows + r - 1, -pad_h)
-        in_units, left = ceil_div(in_width, 8), 0
-        if 8 * out_units < out_width:
-            left = -round_up(pad_w, layer.run(in_width) if layer.contiguous else 1)
-            in_units = out_units + ceil_div(s - 1 - pad_w - left, 8)
-        shift = left + pad_w
-        nearest, farthest = -shift // 8, (s + 6 - shift) // 8
-        band = farthest - nearest + 1
-        source = _lines(layer, config, depth, in_rows, in_units, in_width)
-        other = _lines(layer, config, depth, out_rows, out_units, out_width)
+        runs = (layer.run(in_width), layer.run(out_width)) if layer.contiguous else (1, 1)
+        columns = _columns(layer.weights, (in_width, out_width), runs, s, pad_w, config["units"])
+        source = _lines(layer, config, depth, in_rows, columns.in_units, in_width)
+        other = _lines(layer, config, depth, out_rows, columns.out_units, out_width)
 
-        shared = _SPARE_BYTES + warps * (source.plane_bytes + other.plane_bytes)
-        starts, moves = range(0, out_units, 2), source.turns + other.turns
+        # Registers and shared memory
+        fetched = (source, other) if layer.weights else (source,)
+        shared = _SPARE_BYTES + channels * (source.plane_bytes + other.plane_bytes)
+        shared += (waiting == _IN_SHARED) * 512 * warps * sum(lines.turns for lines in fetched)
+        held = sum(lines.registers for lines in fetched)
+        registers = held if waiting == _IN_REGISTERS else min(held, 12) * (waiting == _IN_GLOBAL)
+        products, band, unit_pairs = columns.products, columns.band, ceil_div(columns.out_units, 2)
         constants: Constants
         if layer.weights:
             pairs = balanced(ceil_div(r, 2), max(1, config["accumulators"] // (4 * band)))
-            passes, ahead = ceil_div(r, 2 * pairs), config["prefetch"]
-            products = sum(-1 <= unit + nearest + d < in_units for unit in starts for d in range(band))
-            mmas, fragments = products * pairs * (depth + 1), products * (depth + 2 * pairs - 1) + len(starts) * depth
-            held = source.registers + other.registers if ahead else 28
-            registers, lookups = 4 * pairs * band + 4 * depth + held + 48, 0
+            passes, lookups, mmas = ceil_div(r, 2 * pairs), 0, products * pairs * (depth + 1)
+            fragments = products * (depth + 2 * pairs - 1) + 2 * unit_pairs * (depth + 1)
+            registers += 4 * planes * pairs * band + 4 * depth + (52 if layer.contiguous else 40)
             shared = max(shared, warps * 256 * band)
-            constants = {"PAIRS": pairs, "PREFETCH": bool(ahead)}
+            constants = {"PAIRS": pairs}
         else:
-            passes, ahead, resident_band = 1, 1, config["resident"]
-            spans = (
-                min(min(unit + 1, out_units - 1) + farthest, in_units - 1) - max(0, unit + nearest) for unit in starts
-            )
-            products = sum(max(0, span // 2 + 1) for span in spans)
-            mmas, fragments = products * r * depth, products * (depth + r - 1) + len(starts) * depth
-            lookups = 0 if resident_band else 3 * r * products
-            registers = 6 * depth + source.registers + resident_band * r * band + 56
-            registers += 4 * len(layer.problem.epilogue) + 28 * layer.problem.has("residual")
-            if resident_band and (mmas > _MOST_UNROLLED_MMAS or r * band > 64):
+            resident_band, passes, mmas = config["resident"], 1, products * r * depth
+            fragments, lookups = products * (depth + r - 1) + unit_pairs * depth, 3 * r * products * (not resident_band)
+            registers += 6 * depth + (planes * r * band + 48 if resident_band else 40 + min(r, 20) - 7)
+            registers += 4 * planes * len(layer.problem.epilogue) + 28 * layer.problem.has("residual")
+            if resident_band and (planes * mmas > _MOST_UNROLLED_MMAS or r * band > 64):
                 return None
-            shared += warps * 4 * r * (s + 2)
+            shared += channels * 4 * r * (s + 2)
             constants = {"RESIDENT": bool(resident_band)}
-        resident = resident_blocks(device, 32 * warps, registers, shared)
-        if not resident:
+        if not (resident := resident_blocks(device, 32 * warps, registers, shared)):
             return None
 
-        tiles = ceil_div(out_height, out_rows) * ceil_div(out_width, 8 * out_units)
-        blocks, batches = ceil_div(layer.channels, warps) * tiles, ceil_div(layer.images, images)
+        tiles = ceil_div(out_height, out_rows) * ceil_div(out_width, 8 * columns.out_units)
+        blocks, batches = ceil_div(layer.channels, channels) * tiles, ceil_div(layer.images, images)
         share = share_out(batches, blocks * passes, device, resident, config["waves"])
         slices = ceil_div(batches, share)
         constants |= {
@@ -122,38 +156,37 @@ class DepthwiseToeplitz(Depthwise):
             "C": layer.channels,
             "R": r,
             "S": s,
-            "WARPS": warps,
+            "BLOCK_CHANNELS": channels,
+            "WARP_CHANNELS": planes,
             "IMAGES": images,
             "DEPTH": depth,
+            "WAITING": waiting,
             "TOP": top + pad_h,
-            "SHIFT": shift,
+            "SHIFT": columns.in_left - columns.out_left + pad_w,
             "TILE_TOP": top,
-            "TILE_LEFT": left,
+            "IN_LEFT": columns.in_left,
+            "OUT_LEFT": columns.out_left,
         }
         for side, height, width, lines in (("IN", in_height, in_width, source), ("OUT", out_height, out_width, other)):
             sizes = {"HEIGHT": height, "WIDTH": width, "ROWS": lines.rows, "UNITS": lines.units, "RUN": lines.run}
             constants |= {f"{side}_{name}": size for name, size in sizes.items()}
 
+        moves = source.turns + other.turns
         dram = 2 * (layer.problem.x.numel + layer.problem.y.numel) / (blocks * passes * slices * share)
-        staged = warps * images * 16 * (in_rows * in_units + out_rows * out_units)
-        each_move = 2 + source.run if layer.contiguous else 4 + 256 / warps
+        pixels = images * (
+            min(in_rows, in_height) * min(8 * source.units, in_width) + out_rows * min(8 * other.units, out_width)
+        )
         work = Work(
             turns=share,
-            instructions=mmas + 2.5 * fragments + lookups + 7 * moves + 8 * depth * len(starts) + 40,
-            shared_cycles=warps * (2 * fragments + lookups + each_move * moves),
-            tensor_cycles=warps * mmas * _MMA_CYCLES,
+            instructions=planes * (mmas + 2.5 * fragments + lookups + 8 * depth * unit_pairs) + 7 * moves + 40,
+            shared_cycles=channels * (2 * fragments + lookups) + warps * moves * (2 + source.run),
+            tensor_cycles=channels * mmas * _MMA_CYCLES,
             dram_bytes=dram,
-            cache_bytes=max(0, staged * (1 if layer.contiguous else 1 + 16 / warps) - dram),
-            ahead=1 if ahead else 0.4,
-            setup_instructions=200 + (30 * r / passes if layer.weights else r * s),
+            cache_bytes=max(0, 2 * channels * pixels - dram),
+            ahead=0.4 if waiting == _IN_GLOBAL else 1,
+            loop_instructions=3 * planes * mmas / (1 if config.get("resident") else max(1, products)),
+            setup_instructions=200 + planes * (30 * r / passes if layer.weights else r * s),
+            requests=0 if layer.contiguous else pixels,
         )
-        return Design(
-            constants,
-            {"images": layer.images},
-            32 * warps,
-            shared,
-            resident,
-            (blocks, slices * passes),
-            tiles * slices,
-            work,
-        )
+        grid = (blocks, slices * passes)
+        return Design(constants, {"images": layer.images}, 32 * warps, shared, resident, grid, tiles * slices, work)
