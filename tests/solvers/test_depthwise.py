@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch_convfind.algorithms import registry
 from torch_convfind.core.device import H100
 from torch_convfind.core.problem import DIRECTIONS, Problem
+from torch_convfind.search.check import seeded_inputs
 
-from ..harness import EPILOGUES, HALVES, applies, geometries, seeded, verify
+from ..harness import EPILOGUES, HALVES, applies, assert_compiles_cleanly, geometries, load, seeded, verify
 from .test_model_layers import MODELS
 
 ROWS, PLANES, TOEPLITZ = SOLVERS = ("depthwise_rows", "depthwise_planes", "depthwise_toeplitz")

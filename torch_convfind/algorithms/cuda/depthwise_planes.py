@@ -119,6 +119,7 @@ class DepthwisePlanes(Depthwise):
             threads=(64, 128, 256),
             stages=(2,) if large else (2, 3),
             staged=(1,) if layer.weights or not layer.contiguous else (0, 1),
+            **({} if layer.contiguous else {"channels": (2, 4, 16)}),
         )
 
     def design(self, layer: Layer, device: Device, config: Config) -> Design | None:
@@ -133,7 +134,7 @@ class DepthwisePlanes(Depthwise):
         columns = round_up(min(config["columns"], out_width), column_step)
         tap_rows = min(vertical.taps, round_up(config["tap_rows"], row_step))
         passes = ceil_div(vertical.taps, tap_rows)
-        least_planes = 1 if layer.contiguous else min(out_channels, 32 // item)
+        least_planes = min(out_channels, config.get("channels", 1))
         patches = max(1, config["threads"] // least_planes)
         most_across = patches if out_height == 1 else min(_MOST_PATCHES_ACROSS, patches) if layer.contiguous else 4
         across = balanced(ceil_div(out_width, columns), min(patches, most_across))
@@ -235,6 +236,7 @@ class DepthwisePlanes(Depthwise):
             if staged
             else other.size * item * (32 / min(32, out_run * item * (across if columns == out_run else 1)) - 1)
         )
+        unused_sectors = 0 if layer.contiguous else moved * max(0, 32 / planes - item)
         load_cycles = repeats * loads * cycles(source, advance, _advance(layer, vertical, rows))
         work = Work(
             turns=share,
@@ -246,7 +248,7 @@ class DepthwisePlanes(Depthwise):
             shared_cycles=(load_cycles + stores * store_cycles) * threads / 32 + moved * item / 128,
             tensor_cycles=0,
             dram_bytes=dram,
-            cache_bytes=max(0, item * (source.size + other.size) - dram) + partial_sectors / 2,
+            cache_bytes=max(0, item * (source.size + other.size) - dram) + partial_sectors / 2 + unused_sectors,
             ahead=stages - 1,
             loop_instructions=a_pass,
             setup_instructions=150 + (6 * taps if layer.weights else 15 * filter_floats / threads),
