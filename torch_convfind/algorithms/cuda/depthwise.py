@@ -181,8 +181,9 @@ class Depthwise(Solver):
     adaptable = True
     shortlist = 6
     template: str
-    costs: Costs
-    weights_costs: Costs
+
+    @abstractmethod
+    def costs(self, layer: Layer) -> Costs: ...
 
     @abstractmethod
     def declines_layer(self, layer: Layer, device: Device) -> str | None: ...
@@ -244,24 +245,30 @@ class Depthwise(Solver):
 WAVES = (1, 2, 4, 8, 16)
 
 
+def _likeness(a: Config, b: Config) -> float:
+    """How much the time of one config says about that of another, as a penalty for trying both."""
+    shared = sum(value == b[name] for name, value in a.items()) / len(a)
+    return 0.015 * (a["waves"] == b["waves"]) + 0.04 * shared**3
+
+
 @functools.lru_cache(maxsize=256)
 def _ranked(solver: Depthwise, problem: Problem, device: Device) -> tuple[Config, ...]:
-    """The configs with the least estimated times. Each kernel appears once, with its best `waves`, before any twice."""
+    """The configs with the least estimated times. The model errs alike on like configs, so the shortlist is varied."""
     layer = Layer(problem)
-    costs = solver.weights_costs if layer.weights else solver.costs
-    kernels: dict[tuple[object, ...], dict[tuple[int, int], tuple[float, Config]]] = {}
+    costs = solver.costs(layer)
+    distinct: dict[tuple[object, ...], tuple[float, Config]] = {}
     for shape in solver.space(layer):
+        grid = None
         for waves in WAVES:
             config = {**shape, "waves": waves}
-            if (design := solver.design(layer, device, config)) is None:
+            if (design := solver.design(layer, device, config)) is None or design.grid == grid:
                 break
-            grids = kernels.setdefault((*design.constants.values(), design.resident), {})
-            if design.grid in grids:
-                break
-            grids[design.grid] = estimate_cycles(design, layer, device, costs), config
-    scored = [
-        (cycles * (1 + 0.03 * place), config)
-        for grids in kernels.values()
-        for place, (cycles, config) in enumerate(sorted(grids.values(), key=lambda pair: pair[0]))
-    ]
-    return tuple(config for _, config in sorted(scored, key=lambda pair: pair[0])[:MOST_CONFIGS])
+            grid = design.grid
+            if (key := (*design.constants.values(), grid)) not in distinct:
+                distinct[key] = estimate_cycles(design, layer, device, costs), config
+    rest = sorted(distinct.values(), key=lambda pair: pair[0])[: 4 * MOST_CONFIGS]
+    first: list[Config] = []
+    while rest and len(first) < solver.shortlist:
+        rest.remove(best := min(rest, key=lambda pair: pair[0] * (1 + sum(_likeness(pair[1], c) for c in first))))
+        first.append(best[1])
+    return (*first, *(config for _, config in rest))[:MOST_CONFIGS]

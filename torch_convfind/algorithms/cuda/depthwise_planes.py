@@ -29,6 +29,8 @@ from .depthwise_rows import DepthwiseRows
 
 _MOST_FMAS_A_PASS = 2000  # beyond this the loop outgrows the instruction cache
 _MOST_PATCHES_ACROSS = 64
+_COSTS = Costs(1.1, 3.4, 0.0057, 0.97, 1, 0.3, 1.4, 710, 4.7, 0.76, 220, 0.57, 0.41, 0.2, 4)
+_WEIGHTS_COSTS = Costs(1.1, 2.2, 0.0079, 0.97, 0.81, 0.47, 1.5, 850, 87, 0.099, 120, 0.38, 2.6, 0.044, 3.1)
 
 
 def _window(layer: Layer, axis: Axis, outputs: int, taps: int) -> tuple[int, int]:
@@ -100,8 +102,9 @@ def _access_cycles(access_bytes: int, across: int, down: int, steps: tuple[int, 
 class DepthwisePlanes(Depthwise):
     name = "depthwise_planes"
     template = "DepthwisePlanes"
-    costs = Costs(1, 1.8, 0.0079, 0.75, 1, 0.29, 1.5, 450, 4.6, 0.49, 160, 0.68, 0.4, 0.13, 4.9)
-    weights_costs = Costs(1.1, 2, 0.011, 0.73, 1, 0.28, 1.5, 810, 37, 0.076, 72, 0.091, 0.89, 0.05, 3.7)
+
+    def costs(self, layer: Layer) -> Costs:
+        return _WEIGHTS_COSTS if layer.weights else _COSTS
 
     def declines_layer(self, layer: Layer, device: Device) -> str | None:
         if not layer.contiguous and DepthwiseRows().declines(layer.problem, device) is None:

@@ -24,6 +24,8 @@ from .depthwise import (
 )
 
 _MOST_FMAS_A_STEP = 1000  # beyond this the loop outgrows the instruction cache
+_COSTS = Costs(1.5, 0.95, 0.036, 1.1, 0.95, 0.24, 1.8, 4500, 6.5, 0.59, 1800, 0.17, 0.37, 0.18, 7.3)
+_WEIGHTS_COSTS = Costs(0.85, 2, 0.031, 0.54, 0.96, 0.86, 1.7, 860, 11, 0.97, 170, 0.18, 1.2, 0.0067, 2)
 
 
 class _Steps(NamedTuple):
@@ -57,8 +59,9 @@ def _steps(layer: Layer) -> _Steps:
 class DepthwiseRows(Depthwise):
     name = "depthwise_rows"
     template = "DepthwiseRows"
-    costs = Costs(1.1, 1.1, 0.091, 0.93, 1, 0.21, 1.5, 2200, 8.9, 0.8, 830, 0.2, 0.4, 0.093, 8.4)
-    weights_costs = Costs(0.76, 2, 0.023, 0.54, 1, 0.31, 1.5, 660, 15, 0.85, 200, 0.24, 0.93, 0.014, 2.4)
+
+    def costs(self, layer: Layer) -> Costs:
+        return _WEIGHTS_COSTS if layer.weights else _COSTS
 
     def declines_layer(self, layer: Layer, device: Device) -> str | None:
         if not layer.channels_last:

@@ -15,6 +15,10 @@ from .depthwise import Costs, Depthwise, Design, Layer, Work, balanced, grid_of,
 _SPARE_BYTES = 256
 _MMA_CYCLES = 1.55  # of a whole processor, for one m16n8k16
 _MOST_UNROLLED_MMAS = 600
+_COSTS = Costs(0.85, 1.5, 0.024, 1.6, 0.85, 0.39, 0.2, 2900, 12, 0.29, 470, 1.5, 0.36, 0.2, 3.6)
+_WEIGHTS_COSTS = Costs(0.85, 0.62, 0.019, 1.2, 0.85, 0.054, 0.41, 610, 15, 0.98, 420, 1.5, 0.4, 0.16, 1.3)
+_NCHW_COSTS = Costs(0.85, 3.2, 0.02, 1.4, 0.85, 0.32, 1.5, 1700, 19, 0.46, 1200, 0.23, 0.38, 0.03, 6.4)
+_NCHW_WEIGHTS_COSTS = Costs(0.95, 4.7, 0.021, 0.85, 1.9, 0.097, 1.6, 2500, 23, 0.67, 3800, 0.28, 0.49, 0.023, 3.6)
 _IN_GLOBAL, _IN_REGISTERS, _IN_SHARED = range(3)  # `enum Waiting`
 
 
@@ -82,8 +86,11 @@ def _lines(layer: Layer, config: Config, depth: int, rows: int, units: int, widt
 class DepthwiseToeplitz(Depthwise):
     name = "depthwise_toeplitz"
     template = "DepthwiseToeplitz"
-    costs = Costs(0.48, 3.9, 0.019, 0.82, 0.87, 0.39, 1.2, 1400, 12, 0.5, 840, 0.73, 0.4, 0.29, 7.5)
-    weights_costs = Costs(0.72, 3.2, 0.02, 0.63, 1.3, 0.034, 0.57, 520, 8.1, 0.25, 530, 0.56, 1.3, 0.16, 2.9)
+
+    def costs(self, layer: Layer) -> Costs:
+        if layer.contiguous:
+            return _NCHW_WEIGHTS_COSTS if layer.weights else _NCHW_COSTS
+        return _WEIGHTS_COSTS if layer.weights else _COSTS
 
     def declines_layer(self, layer: Layer, device: Device) -> str | None:
         if layer.item != 2:
@@ -99,7 +106,9 @@ class DepthwiseToeplitz(Depthwise):
     def space(self, layer: Layer) -> Iterable[Config]:
         tiles = {"images": (1, 2, 4, 8), "depth": (2, 4, 8), "units": (2, 4, 8)}
         own = {"accumulators": (64, 96, 160)} if layer.weights else {"resident": (0, 1)}
-        waiting = (_IN_GLOBAL, _IN_REGISTERS) if layer.contiguous else (_IN_GLOBAL, _IN_REGISTERS, _IN_SHARED)
+        waiting = (
+            [_IN_REGISTERS] + [_IN_SHARED] * (not layer.contiguous) + [_IN_GLOBAL] * (layer.contiguous or layer.weights)
+        )
         for channels, warps in [(4, 4)] if layer.contiguous else [(8, 8), (16, 8), (16, 16), (32, 16), (32, 32)]:
             yield from grid_of(**tiles, channels=[channels], warps=[warps], **own, waiting=waiting)
 
@@ -178,7 +187,7 @@ class DepthwiseToeplitz(Depthwise):
         )
         work = Work(
             turns=share,
-            instructions=planes * (mmas + 2.5 * fragments + lookups + 8 * depth * unit_pairs) + 7 * moves + 40,
+            instructions=planes * (mmas + 2.5 * fragments + 2 * lookups + 8 * depth * unit_pairs) + 7 * moves + 40,
             shared_cycles=channels * (2 * fragments + lookups) + warps * moves * (2 + source.run),
             tensor_cycles=channels * mmas * _MMA_CYCLES,
             dram_bytes=dram,
