@@ -89,7 +89,7 @@ def test_planes_takes_the_rest_of_channels_last(direction, data, pick):
 @seeded(2, 4)
 @given(data=st.data(), pick=PICKS)
 def test_toeplitz(direction, channels_last, data, pick):
-    geometry = geometries(taps=17, stride=1, dilation=1, image=24).filter(lambda g: g[1][0] * g[1][1] >= 25)
+    geometry = geometries(taps=17, stride=1, dilation=1, image=24).filter(lambda g: g[1][0] * g[1][1] >= 36)
     options = {"channels": (8, 24), "alignments": (True,)} if channels_last else {"channels": (2, 5)}
     drawn = problems(
         direction, geometry, multipliers=(1,), dtypes=st.sampled_from(HALVES), channels_last=channels_last, **options
@@ -106,7 +106,7 @@ def test_toeplitz_ways_to_move_pixels(direction, channels, warps, waiting, monke
     epilogue = ("residual", "statistics") if direction == "fwd" else ()
     verify(
         TOEPLITZ,
-        depthwise((5, 40, 10, 19), (5, 6), padding=2, direction=direction, channels_last=True, epilogue=epilogue),
+        depthwise((5, 40, 10, 19), (6, 7), padding=2, direction=direction, channels_last=True, epilogue=epilogue),
     )
 
 

@@ -37,6 +37,15 @@ class Axis(NamedTuple):
     pad: int
     dilation: int
 
+    @property
+    def real_products(self) -> int:
+        """The number of pairs of an output and a tap that do not fall on padding."""
+        shifts = (tap * self.dilation - self.pad for tap in range(self.taps))
+        return sum(
+            max(0, min(self.y, ceil_div(self.x - at, self.stride)) - max(0, ceil_div(-at, self.stride)))
+            for at in shifts
+        )
+
 
 class Layer:
     """A depthwise problem. Its `source` is the image that a filter slides over: dy in backward-data, else x."""
@@ -74,7 +83,7 @@ class Work(NamedTuple):
     ahead: float  # how many turns' loads are in flight
     setup_instructions: float
     loop_instructions: float  # the length of the innermost long loop
-    requests: float = 0  # scattered accesses to L2, during which the block computes little
+    half_sectors: float = 0  # accesses to only 16 bytes of a sector, during which the block computes little
 
 
 @dataclass(frozen=True)
@@ -100,18 +109,19 @@ class Costs(NamedTuple):
     shared: float  # a cycle of shared memory
     tensor: float  # a cycle of the tensor cores
     cache: float  # a byte from L2, relative to one from DRAM
-    request: float
+    half_sector: float
     latency: float  # of global memory
     turn: float  # instructions that every turn needs
     setup: float  # an instruction outside the loop
     start: float  # a block's wait for its first data
     fill: float  # the share of a block's first and last turn that nothing overlaps
     partial: float  # a byte of partial sums, relative to one from DRAM
-    drift: float  # the share of memory time lost because blocks drift apart; shorter blocks lose less
+    drift: float  # how much DRAM slows as the blocks of one wave spread over more addresses
     sharpness: float  # how completely the limits overlap
 
 
 _BYTES_PER_CYCLE = 12.8  # a processor's share of DRAM bandwidth
+_COMPACT_BYTES = 4 << 20
 
 
 def estimate_cycles(design: Design, layer: Layer, device: Device, costs: Costs) -> float:
@@ -123,7 +133,7 @@ def estimate_cycles(design: Design, layer: Layer, device: Device, costs: Costs) 
     def wave(count: int) -> float:
         together = ceil_div(count, device.processors)
         warps = ceil_div(together * design.threads, 128)  # on the busiest scheduler
-        requests = costs.request * work.requests
+        requests = costs.half_sector * work.half_sectors
         start = costs.setup * work.setup_instructions * warps + costs.start
         arithmetic = (
             costs.issue * instructions * warps,
@@ -137,7 +147,8 @@ def estimate_cycles(design: Design, layer: Layer, device: Device, costs: Costs) 
         return float(sum(limit**costs.sharpness for limit in limits) ** (1 / costs.sharpness))
 
     full, rest = divmod(blocks, capacity)
-    drift = costs.drift * work.turns * memory * blocks * min(1, capacity / blocks) ** 0.5
+    footprint = work.turns * work.dram_bytes * min(blocks, capacity)
+    drift = costs.drift * work.turns * memory * blocks * math.log1p(footprint / _COMPACT_BYTES)
     partial_bytes = 8 * design.parts * layer.problem.w.numel * layer.weights
     finish = costs.partial * partial_bytes / device.processors / _BYTES_PER_CYCLE
     return full * wave(capacity) + (wave(rest) if rest else 0) + drift + finish
@@ -222,6 +233,12 @@ class Depthwise(Solver):
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
         return _ranked(self, problem, device)
+
+    def least_time_us(self, problem: Problem, device: Device) -> float:
+        """The time of the FMAs that touch no padding, at 128 a processor and cycle, and 3 GHz."""
+        layer = Layer(problem)
+        products = layer.images * problem.y.shape[1] * layer.rows.real_products * layer.columns.real_products
+        return products / (device.processors * 128 * 3e3)
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         layer = Layer(problem)

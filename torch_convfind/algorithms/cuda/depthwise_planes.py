@@ -29,8 +29,8 @@ from .depthwise_rows import DepthwiseRows
 
 _MOST_FMAS_A_PASS = 2000  # beyond this the loop outgrows the instruction cache
 _MOST_PATCHES_ACROSS = 64
-_COSTS = Costs(1.1, 3.4, 0.0057, 0.97, 1, 0.3, 1.4, 710, 4.7, 0.76, 220, 0.57, 0.41, 0.2, 4)
-_WEIGHTS_COSTS = Costs(1.1, 2.2, 0.0079, 0.97, 0.81, 0.47, 1.5, 850, 87, 0.099, 120, 0.38, 2.6, 0.044, 3.1)
+_COSTS = Costs(1.3, 3.4, 0.0034, 0.97, 0.8, 0.24, 1.4, 530, 3.6, 0.49, 260, 1.5, 0.3, 0.071, 8)
+_WEIGHTS_COSTS = Costs(1.1, 2.3, 0.0073, 0.92, 0.9, 0.44, 1.4, 1100, 86, 0.14, 280, 0.29, 2.9, 0.013, 3)
 
 
 def _window(layer: Layer, axis: Axis, outputs: int, taps: int) -> tuple[int, int]:
@@ -107,7 +107,7 @@ class DepthwisePlanes(Depthwise):
         return _WEIGHTS_COSTS if layer.weights else _COSTS
 
     def declines_layer(self, layer: Layer, device: Device) -> str | None:
-        if not layer.contiguous and DepthwiseRows().declines(layer.problem, device) is None:
+        if not layer.contiguous and layer.taps <= 64 and DepthwiseRows().declines(layer.problem, device) is None:
             return "it leaves small filters in channels-last to depthwise_rows"
         return None
 

@@ -24,8 +24,8 @@ from .depthwise import (
 )
 
 _MOST_FMAS_A_STEP = 1000  # beyond this the loop outgrows the instruction cache
-_COSTS = Costs(1.5, 0.95, 0.036, 1.1, 0.95, 0.24, 1.8, 4500, 6.5, 0.59, 1800, 0.17, 0.37, 0.18, 7.3)
-_WEIGHTS_COSTS = Costs(0.85, 2, 0.031, 0.54, 0.96, 0.86, 1.7, 860, 11, 0.97, 170, 0.18, 1.2, 0.0067, 2)
+_COSTS = Costs(1.5, 0.96, 0.031, 1.2, 1.1, 0.19, 1.3, 4400, 5.5, 0.47, 1700, 0.19, 0.48, 0.071, 8)
+_WEIGHTS_COSTS = Costs(0.8, 1.1, 0.026, 1.4, 1.1, 0.93, 1.5, 1000, 6.7, 1.2, 270, 0.19, 1.1, 0.0041, 2)
 
 
 class _Steps(NamedTuple):

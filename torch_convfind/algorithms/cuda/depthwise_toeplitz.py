@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 from ...core.device import Device
 from ...core.plan import Constants, ceil_div
+from ...core.problem import Problem
 from ...core.solver import Config
 from .depthwise import Costs, Depthwise, Design, Layer, Work, balanced, grid_of, resident_blocks, round_up, share_out
 
 _SPARE_BYTES = 256
 _MMA_CYCLES = 1.55  # of a whole processor, for one m16n8k16
 _MOST_UNROLLED_MMAS = 600
-_COSTS = Costs(0.85, 1.5, 0.024, 1.6, 0.85, 0.39, 0.2, 2900, 12, 0.29, 470, 1.5, 0.36, 0.2, 3.6)
-_WEIGHTS_COSTS = Costs(0.85, 0.62, 0.019, 1.2, 0.85, 0.054, 0.41, 610, 15, 0.98, 420, 1.5, 0.4, 0.16, 1.3)
-_NCHW_COSTS = Costs(0.85, 3.2, 0.02, 1.4, 0.85, 0.32, 1.5, 1700, 19, 0.46, 1200, 0.23, 0.38, 0.03, 6.4)
-_NCHW_WEIGHTS_COSTS = Costs(0.95, 4.7, 0.021, 0.85, 1.9, 0.097, 1.6, 2500, 23, 0.67, 3800, 0.28, 0.49, 0.023, 3.6)
+_COSTS = Costs(0.8, 5.8, 0.068, 1.3, 1.9, 0.22, 0.32, 1800, 10, 1.2, 1500, 0.55, 0.35, 0.1, 1.4)
+_WEIGHTS_COSTS = Costs(0.8, 0.72, 0.022, 1.1, 0.8, 0.13, 0.2, 700, 11, 0.41, 460, 1.5, 0.54, 0.2, 2)
+_NCHW_COSTS = Costs(1.1, 3.2, 0.018, 1.3, 0.8, 0.27, 1.2, 1400, 27, 0.41, 850, 0.29, 0.4, 0.014, 3.5)
+_NCHW_WEIGHTS_COSTS = Costs(1.1, 4.7, 0.019, 0.8, 1.9, 0.11, 1.2, 2000, 18, 1.1, 1600, 0.29, 0.51, 0.0086, 3)
 _IN_GLOBAL, _IN_REGISTERS, _IN_SHARED = range(3)  # `enum Waiting`
 
 
@@ -97,11 +98,14 @@ class DepthwiseToeplitz(Depthwise):
             return "it takes only bf16 and fp16"
         if any(axis.stride > 1 or axis.dilation > 1 for axis in (layer.rows, layer.columns)) or layer.multiplier > 1:
             return "it takes no stride, dilation or channel multiplier"
-        if layer.taps < 25:
-            return "it takes no filter of fewer than 25 taps"
+        if layer.taps < (fewest := 25 if layer.contiguous else 36):
+            return f"FMAs are faster for filters of fewer than {fewest} taps"
         if not layer.contiguous and layer.run(layer.channels) < 8:
             return "in channels-last it needs aligned operands and a multiple of 8 channels"
         return None
+
+    def least_time_us(self, problem: Problem, device: Device) -> float:
+        return 0.0  # the bound for FMAs does not hold
 
     def space(self, layer: Layer) -> Iterable[Config]:
         tiles = {"images": (1, 2, 4, 8), "depth": (2, 4, 8), "units": (2, 4, 8)}
@@ -147,7 +151,7 @@ class DepthwiseToeplitz(Depthwise):
         else:
             resident_band, passes, mmas = config["resident"], 1, products * r * depth
             fragments, lookups = products * (depth + r - 1) + unit_pairs * depth, 3 * r * products * (not resident_band)
-            registers += 6 * depth + (planes * r * band + 48 if resident_band else 40 + min(r, 20) - 7)
+            registers += 6 * depth + (planes * r * band + 56 if resident_band else 40 + min(r, 20) - 7)
             registers += 4 * planes * len(layer.problem.epilogue) + 28 * layer.problem.has("residual")
             if resident_band and (planes * mmas > _MOST_UNROLLED_MMAS or r * band > 64):
                 return None
@@ -195,7 +199,7 @@ class DepthwiseToeplitz(Depthwise):
             ahead=0.4 if waiting == _IN_GLOBAL else 1,
             loop_instructions=3 * planes * mmas / (1 if config.get("resident") else max(1, products)),
             setup_instructions=200 + planes * (30 * r / passes if layer.weights else r * s),
-            requests=0 if layer.contiguous else pixels,
+            half_sectors=pixels * (channels == 8),
         )
         grid = (blocks, slices * passes)
         return Design(constants, {"images": layer.images}, 32 * warps, shared, resident, grid, tiles * slices, work)
