@@ -38,15 +38,15 @@ from .winograd import Winograd
 # Most specialised first: with torch's deterministic flags on, the first that applies is used.
 TUNED: tuple[Solver, ...] = (
     DepthwiseVolume(),
+    DepthwiseToeplitz(),
+    DepthwisePlanes(),
+    DepthwiseRows(),
     Thin(),
     Grouped(),
     IgemmPlanar(),
     HaloSm90(),
     IgemmSm90(),
     IgemmSm80(),
-    DepthwiseToeplitz(),
-    DepthwisePlanes(),
-    DepthwiseRows(),
     CpuDepthwise(),
     CpuGrouped(),
     CpuDense(),

@@ -139,6 +139,8 @@ class DepthwiseToeplitz(Depthwise):
         shared += (waiting == _IN_SHARED) * 512 * warps * sum(lines.turns for lines in fetched)
         held = sum(lines.registers for lines in fetched)
         registers = held if waiting == _IN_REGISTERS else min(held, 12) * (waiting == _IN_GLOBAL)
+        if device.arch < 90 and not layer.contiguous:
+            registers += source.turns + other.turns + 32  # for the shuffles that stand in for stmatrix
         products, band, unit_pairs = columns.products, columns.band, ceil_div(columns.out_units, 2)
         constants: Constants
         if layer.weights:
