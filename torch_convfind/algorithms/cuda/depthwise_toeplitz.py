@@ -153,7 +153,7 @@ class DepthwiseToeplitz(Depthwise):
         else:
             resident_band, passes, mmas = config["resident"], 1, products * r * depth
             fragments, lookups = products * (depth + r - 1) + unit_pairs * depth, 3 * r * products * (not resident_band)
-            registers += 6 * depth + (planes * r * band + 56 if resident_band else 40 + min(r, 20) - 7)
+            registers += 6 * depth + (planes * r * (band + 2) + 42 if resident_band else 40 + min(r, 20) - 7)
             registers += 4 * planes * len(layer.problem.epilogue) + 28 * layer.problem.has("residual")
             if resident_band and (planes * mmas > _MOST_UNROLLED_MMAS or r * band > 64):
                 return None
