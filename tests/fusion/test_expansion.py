@@ -80,7 +80,7 @@ def check(device, shape, k, activation=nn.ReLU, residual=False, forks=False, mea
                 {"shape": (32, 64, 56, 56), "k": 256, "activation": nn.Identity, "mean": 100.0},
                 {"shape": (31, 128, 27, 29), "k": 512, "residual": True},
                 {"shape": (8, 16, 112, 112), "k": 96, "activation": nn.ReLU6, "forks": True},
-                {"shape": (1, 8, 3, 3), "k": 520, "activation": nn.Identity, "forks": True},
+                {"shape": (2, 8, 13, 11), "k": 520, "activation": nn.Identity, "forks": True},
             ]
         ),
     ],

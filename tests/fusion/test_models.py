@@ -147,7 +147,7 @@ def without_dropout(model):
             pytest.param(build, "cuda", (16, 3, 128, 128), marks=pytest.mark.gpu)
             for build in (
                 torchvision.models.resnet18,
-                torchvision.models.mobilenet_v2,
+                SMALL["torchvision mobilenet"],
                 SMALL["torchvision frozen resnet"],
             )
         ),
@@ -184,3 +184,20 @@ def test_a_fused_step_replays_from_a_graph():
         stock(x).square().sum().backward()
     torch.testing.assert_close(fused.state_dict(), stock.state_dict())
     torch.testing.assert_close(fused.conv1.weight.grad, stock.conv1.weight.grad, rtol=1e-5, atol=1e-5)
+
+
+def test_pretrained_resnet50_gives_the_same_top_five():
+    timm, datasets = pytest.importorskip("timm"), pytest.importorskip("sklearn.datasets")
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        weights = hub.hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
+    except Exception as error:  # the client has many ways to say that there is no network
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+    stock = timm.create_model("resnet50.a1_in1k")
+    stock.load_state_dict(pytest.importorskip("safetensors.torch").load_file(weights))
+    photographs = torch.stack([torch.tensor(picture) for picture in datasets.load_sample_images().images])
+    x = (F.interpolate(photographs.permute(0, 3, 1, 2).float(), 160, mode="area") - 115) / 58
+    fused = cf.fuse(copy.deepcopy(stock.eval()))
+    with torch.inference_mode():
+        assert torch.equal(fused(x).topk(5).indices, stock(x).topk(5).indices)
+    assert all(row.fused for row in cf.fusions(fused))

@@ -101,8 +101,9 @@ def call(function: Callable[..., Any], args: Any, kwargs: Any, blind: bool) -> A
     boxes = list(leaves((args, kwargs), Turned))
     if not boxes:
         return function(*args, **kwargs)
-    others: list[Any] = []
-    mapped((args, kwargs), lambda value: isinstance(value, Tensor) and others.append(value))
+    given: list[Any] = []
+    mapped((args, kwargs), given.append)
+    others = [value for value in given if isinstance(value, Tensor)]
     blind = blind and any(map(is_turned, boxes)) and all(map(plainly_contiguous, [*boxes, *others]))
     result = function(*mapped(args, _tensor if blind else restored), **mapped(kwargs, _tensor if blind else restored))
     if not blind or not isinstance(result, Tensor) or any(result is other for other in others):
