@@ -20,5 +20,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev,$(CUDA)]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev,$(CUDA)]'
 	touch $@

@@ -201,10 +201,11 @@ struct DepthwiseVolume {
       });
     }
     float* partials = static_cast<float*>(p.out) + i64(part) * Target::CHANNELS * TAPS + depth_tap * R * S;
-    depthwise::sum_over_members<OWNERS, MEMBERS, 1, OWNERS>(sums, [&](int owner, int index, float total) {
-      const int k = first_channel + owner * VECTOR + index % VECTOR;
-      if (k < Target::CHANNELS) partials[i64(k) * TAPS + index / VECTOR] = total;
-    });
+    depthwise::sum_over_members<OWNERS * MEMBERS, OWNERS, MEMBERS, 1, OWNERS>(
+        sums, [&](int owner, int index, float total) {
+          const int k = first_channel + owner * VECTOR + index % VECTOR;
+          if (k < Target::CHANNELS) partials[i64(k) * TAPS + index / VECTOR] = total;
+        });
   }
 
   static DEVICE void run(const Params& p) {
