@@ -17,6 +17,9 @@ from .weights_sm90 import WeightTiles
 _WIDTH = 8
 _ROWS = (28, 24, 20, 16, 8)
 _WEIGHT_ROWS = (28, 16, 14, 8)
+# compute-sanitizer takes a wgmma operand to be contiguous. In backward-weights its taps overlap, so the last operand
+# would seem to run past the end of shared memory without this much after the ring.
+_SANITIZER_SLACK = 192 * 16 * 2
 
 
 def _halo(problem: Problem, rows: int) -> tuple[int, int]:
@@ -30,7 +33,7 @@ def _memory(problem: Problem, rows: int) -> tuple[int, int]:
     (height, width), strip = _halo(problem, rows), _WIDTH * rows * ROW_BYTES
     halo = ceil_div(height * width * ROW_BYTES, 1024) * 1024
     if problem.direction == "bwd_weights":
-        return halo + strip, 0
+        return halo + strip, _SANITIZER_SLACK
     return halo, problem.w.shape[2] * problem.w.shape[3] * BOX_BYTES + 2 * strip + 16
 
 
@@ -55,7 +58,8 @@ def _weights_plan(problem: Problem, device: Device, rows: int, stream: int) -> P
     tiles = WeightTiles(problem, device, 1, 3, 1, 192, n * bands * strips, bool(stream))
     x, y = hopper.patch_map(problem, "x", *_halo(problem, rows)), hopper.patch_map(problem, "y", rows, _WIDTH)
     steps: Params = {"bands": bands, "strips": strips, "padding": problem.geometry.padding}
-    return tiles.plan("halo_sm90", "HaloSm90Weights", _constants(problem, rows), _memory(problem, rows)[0], x, y, steps)
+    stage, slack = _memory(problem, rows)
+    return tiles.plan("halo_sm90", "HaloSm90Weights", _constants(problem, rows), stage, x, y, steps, slack)
 
 
 def _plan(problem: Problem, device: Device, rows: int) -> Plan:

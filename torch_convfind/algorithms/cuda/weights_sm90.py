@@ -66,8 +66,9 @@ class WeightTiles:
         x: TensorMap,
         y: TensorMap,
         steps: Params,
+        slack: int = 0,
     ) -> Plan:
-        """`constants`, `stage_bytes` and `steps` describe the kernel's `Steps`."""
+        """`constants`, `stage_bytes` and `steps` describe the kernel's `Steps`. `slack` is unused shared memory."""
         problem = self.problem
         k, c, *taps = problem.w.shape
         layout: Constants = {
@@ -88,12 +89,14 @@ class WeightTiles:
             "total_steps": self.tiles * self.steps,
             "blocks": self.blocks,
         }
-        stages = hopper.stages_that_fit(self.device.shared_bytes, stage_bytes)
+        stages = hopper.stages_that_fit(self.device.shared_bytes - slack, stage_bytes)
         shared = stages * (stage_bytes + hopper.STAGE_BARRIER_BYTES)
         constants = {"T": problem.dtype, **layout, **constants, "STAGES": stages, "SHARED_BYTES": shared}
         name = f"{solver}_bwd_weights_{DTYPE_NAMES[problem.dtype]}_{self.tile_m}x{self.tile_n}"
         kernel = Kernel(name, f"conv/{solver}_weights.cuh", template, constants, 128 * (self.grid_m * self.grid_n + 1))
-        main = Plan((Launch(kernel, (self.blocks,), {"x": x, "y": y, "tiles": tiles, "steps": steps}, shared, True),))
+        main = Plan(
+            (Launch(kernel, (self.blocks,), {"x": x, "y": y, "tiles": tiles, "steps": steps}, shared + slack, True),)
+        )
         return main + self._finish(layout, tiles) if self.is_split else main
 
     def _finish(self, layout: Constants, tiles: Params) -> Plan:
