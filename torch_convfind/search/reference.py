@@ -15,6 +15,11 @@ from .deadline import seconds_until
 
 CHUNK_ELEMENTS = 1 << 24
 Box = tuple[slice, ...]
+# On a GPU, torch's own two take 1/6 from float32, even in float64.
+_EXACT_ACTIVATIONS = ACTIVATIONS | {
+    "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
+    "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
+}
 
 
 class Reference(NamedTuple):
@@ -131,7 +136,7 @@ def reference(problem: Problem, inputs: Mapping[str, torch.Tensor], deadline: fl
             peak = torch.maximum(peak, torch.linalg.vector_norm(step, torch.inf))
         squares += torch.linalg.vector_norm(step) ** 2
         for kind, args in problem.epilogue:
-            step = ACTIVATIONS[kind](step, *args) if kind in ACTIVATIONS else step
+            step = _EXACT_ACTIVATIONS[kind](step, *args) if kind in ACTIVATIONS else step
         values[box] = step.movedim(-1, 1)
     if unknown == "w":
         values.copy_(w)
