@@ -1,0 +1,39 @@
+"""The benchmarks need a GPU to run, but must not rot without one."""
+
+import importlib
+import json
+import pkgutil
+
+import pytest
+
+import benchmarks
+from benchmarks import chart, layers, suite, targets
+
+
+@pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(benchmarks.__path__)])
+def test_imports_and_says_what_it_measures(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
+
+
+def test_rows_are_selected_by_family_or_name():
+    jobs = layers.selected(["tf32-nchw:batch1,s1.3x3"])
+    assert [(layer.name, direction) for layer, _, direction in jobs][2:4] == [
+        ("s1.3x3", "bwd_weights"),
+        ("3x3.64", "fwd"),
+    ]
+    with pytest.raises(SystemExit, match="is not a mode"):
+        layers.selected(["bf16-nhwc:resnet51"])
+
+
+def test_averages():
+    rows = [{"count": 3, "stock_us": 2.0, "ours_us": 1.0}, {"count": 1, "stock_us": 4.0, "ours_us": 8.0}]
+    assert [f(rows, "ours_us") for f in (targets.weighted, targets.geometric, targets.worst)] == pytest.approx(
+        [10 / 11, 1, 0.5]
+    )
+
+
+def test_the_stored_results_can_be_summarised_and_drawn(tmp_path):
+    results = json.loads((suite.FOLDER / "results" / "layers.json").read_text())
+    assert "ResNet-50 without its stem" in targets.summary(results["rows"])
+    chart.draw(results, tmp_path / "layers.png")
+    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
