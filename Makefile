@@ -4,6 +4,9 @@ CUDA ?= cuda13
 BIN := .venv/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
+# pip compiles no bytecode here, so without Python's own cache every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: .venv/installed
