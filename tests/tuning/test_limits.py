@@ -3,9 +3,12 @@
 import ctypes
 import os
 import re
+import subprocess
+import sys
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,9 +75,29 @@ def test_planted_faults_cost_only_themselves_in_a_worker():
         with cf.using(exclude=[name for name in ("hangs", "crashes") if name not in more]):
             rejected = reasons(cf.find(problem(direction=direction)))
         assert rejected.keys() == (expected | more).keys()
-        assert all(part in rejected[name] for name, part in (expected | more).items())
+        for name, part in (expected | more).items():
+            assert part in rejected[name]
     with cf.using("hangs"), pytest.raises(cf.NoSolverError, match="did not finish"):
         convolve()
+
+
+def test_no_import_counts_against_a_candidates_deadline():
+    script = """
+import sys
+from tests.tuning.test_limits import *
+from torch_convfind.search import contest
+
+def attempt(*arguments, original=contest.Contest.attempt):
+    before = len(sys.modules)
+    outcome = original(*arguments)
+    assert len(sys.modules) == before, list(sys.modules)[before:]
+    return outcome
+
+contest.Contest.attempt = attempt
+with cf.using(*(cf.register_solver(solver).name for solver in planted_faults())):
+    assert len(reasons(cf.find(problem()))) == 4
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
 
 
 WILD = """

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from ..core.problem import Operand, Problem
+from ..core.view import View
 from ..runtime.executable import Executable
 from .reference import chunks, reference
 
@@ -94,8 +95,7 @@ class Trial:
             expected = self._reference.values[box]
             excess = (output[box] - expected).abs_().sub_(_half_unit(expected, self.problem.dtype))
             if not (largest := float(excess.max())) <= allowed:
-                within = torch.unravel_index(excess.nan_to_num(torch.inf).argmax(), excess.shape)
-                index = tuple(span.start + int(at) for span, at in zip(box, within, strict=True))
+                index = tuple(span.start + at for span, at in zip(box, _place_of_largest(excess), strict=True))
                 raise WrongResult(
                     f"{self.problem.output}{list(index)} is {float(output[index]):.6g}, "
                     f"not {float(self._reference.values[index]):.6g}"
@@ -104,6 +104,12 @@ class Trial:
         if statistics:
             _check_statistics(output, statistics[0])
         return worst and worst / allowed
+
+
+def _place_of_largest(values: torch.Tensor) -> list[int]:
+    """A NaN counts as largest. `torch.unravel_index` would import sympy, for seconds of a candidate's deadline."""
+    flat = int(values.nan_to_num(torch.inf).argmax())
+    return [flat // step % size for size, step in zip(*View.dense(values.shape), strict=True)]
 
 
 def _half_unit(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
