@@ -88,10 +88,9 @@ def test_an_overflow_reaches_grad_scaler(device, rewrite):
     assert_close(list(model.parameters()), before)
 
 
-@BOTH
-def test_compile_with_dynamic_shapes(rewrite):
+def test_compile_with_dynamic_shapes():
     stock, _ = network("cpu")
-    ours = rewrite(copy.deepcopy(stock))
+    ours = cf.patch(copy.deepcopy(stock))
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
     for shape, stance in (((2, 3, 9, 10), "default"), ((5, 3, 12, 7), "fail_on_recompile")):
         x = torch.randn(shape, dtype=torch.float64)

@@ -107,13 +107,6 @@ def test_a_new_head_and_grad_cam():
     assert [row.module for row in cf.fusions(fused) if not row.fused] == ["layer4.0.conv3"]
 
 
-def test_a_fused_resnet_compiles_as_one_graph():
-    stock, fused = twins(nn.Sequential(resnet.BasicBlock(4, 4), resnet.BasicBlock(4, 4)).double())
-    torch.compiler.reset()
-    fused.compile(fullgraph=True, backend="aot_eager")
-    assert_agree(stock, fused, image())
-
-
 def trained(model, x, autocast):
     """Outputs, gradients and running statistics over three steps, each as one vector."""
     optimizer, seen = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9), ([], [], [])

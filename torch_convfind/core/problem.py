@@ -40,7 +40,7 @@ class Geometry(NamedTuple):
         rank = len(x) - 2
         if not 1 <= rank <= 3 or len(w) != len(x):
             raise ValueError(f"input {list(x)} and weight {list(w)} must both have 3, 4 or 5 dimensions")
-        if min(*x, *w, self.groups) < 1:
+        if any(size < 1 for size in (*x, *w, self.groups)):  # `min` would tie symbolic sizes to each other
             raise ValueError(f"sizes and groups must be positive: input {list(x)}, weight {list(w)}, {self.groups}")
         for name, least in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0)):
             values = getattr(self, name)
@@ -58,7 +58,7 @@ class Geometry(NamedTuple):
                 image.append((size - 1) * stride - 2 * pad + reach + extra)
             else:
                 image.append((size + 2 * pad - reach) // stride + 1)
-        if min(image) < 1:
+        if any(size < 1 for size in image):
             raise ValueError(f"a filter of {list(w[2:])} leaves no output from an image of {list(x[2:])}")
         return (x[0], w[1] * self.groups if self.transposed else w[0], *image)
 

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import fused
 from ..ops.activations import Activation, parse_activation
+from ..ops.call import NO_EXTRAS, Unfit
 from ..ops.functional import add_and_activate, conv_bias_act
 from ..ops.modules import has_global_hooks, is_hooked, padded, run_modules
-from ..ops.routes import Unfit
 from .conv import Conv2d
 
 
@@ -70,9 +69,9 @@ class ConvBNAct2d(torch.nn.Module):
         return stock and not (is_hooked(conv) or is_hooked(bn) or has_global_hooks())
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        if not torch.compiler.is_compiling() and self.is_fused:
+        if self.is_fused:
             try:
-                return run_modules(input, self.conv, self.bn, False, residual, self.activation, fused.NO_EXTRAS)[0]
+                return run_modules(input, self.conv, self.bn, False, residual, self.activation, NO_EXTRAS)[0]
             except Unfit:
                 pass
         return add_and_activate(self.bn(self.conv(input)), residual, self.activation)

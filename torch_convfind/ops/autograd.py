@@ -14,6 +14,7 @@ from ..dispatch.cache import Choice, choose
 from ..dispatch.scope import Scope
 from .eligibility import is_ordinary
 from .tail import bias_gradient
+from .tracers import only_inlined
 
 
 class Convolution(torch.autograd.Function):
@@ -31,6 +32,7 @@ class Convolution(torch.autograd.Function):
         return output
 
     @staticmethod
+    @only_inlined
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         problem, scope = ctx.choice.problem, ctx.scope.resumed()
         first, second = ctx.saved_tensors

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from . import fused
 from .activations import Activation, parse_activation
 from .arguments import Ints
+from .call import Unfit
 from .functional import add_and_activate, convolution_for
 from .norm import BatchNorm
-from .routes import Unfit
 
 
 def conv_bn_act(
@@ -39,11 +38,10 @@ def conv_bn_act(
     """
     op, conv = parse_activation(activation), (weight, bias, stride, padding, dilation, groups)
     norm = BatchNorm(running_mean, running_var, bn_weight, bn_bias, training, momentum, eps)
-    if not torch.compiler.is_dynamo_compiling():
-        try:
-            return fused.run(input, conv, norm, residual, op)[0]
-        except Unfit:
-            pass
+    try:
+        return fused.run(input, conv, norm, residual, op)[0]
+    except Unfit:
+        pass
     return add_and_activate(norm.stock(convolution_for(weight)(input, *conv)), residual, op)
 
 
@@ -62,9 +60,8 @@ def bn_act(
 ) -> Tensor:
     """`activation(torch.nn.functional.batch_norm(...) + residual)`, differentiable."""
     op, norm = parse_activation(activation), BatchNorm(running_mean, running_var, weight, bias, training, momentum, eps)
-    if not torch.compiler.is_dynamo_compiling():
-        try:
-            return fused.run(input, None, norm, residual, op)[0]
-        except Unfit:
-            pass
+    try:
+        return fused.run(input, None, norm, residual, op)[0]
+    except Unfit:
+        pass
     return add_and_activate(norm.stock(input), residual, op)

@@ -16,6 +16,7 @@ from ..core.problem import DTYPE_NAMES, VECTOR_BYTES, Operand
 from ..core.view import View
 from ..runtime.executable import Executable
 from . import eligibility
+from .tracers import only_inlined
 
 dense_view = functools.lru_cache(maxsize=4096)(View.dense)
 
@@ -59,11 +60,12 @@ def _has_kernels(device: torch.device) -> bool:
 
 def relaid(tensor: Tensor, channels_last: bool) -> Tensor:
     """The values with exactly the strides of that layout. Their gradient goes back in the other one."""
-    view = dense_view(tensor.shape, channels_last)
+    compiling = torch.compiler.is_dynamo_compiling()
+    view = (View.dense if compiling else dense_view)(tensor.shape, channels_last)
     if tensor.stride() == view.strides:
         return tensor
-    if not (eligibility.is_ordinary(tensor) and torch._C._has_storage(tensor)):
-        return tensor.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    if compiling or not (eligibility.is_ordinary(tensor) and torch._C._has_storage(tensor)):
+        return tensor.clone(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
     return _Relaid.apply(tensor, view, channels_last)
 
 
@@ -74,6 +76,7 @@ class _Relaid(torch.autograd.Function):
         return tensor.new_empty_strided(*view).copy_(tensor) if has_layout(tensor, view) else laid_out(tensor, view)
 
     @staticmethod
+    @only_inlined
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return relaid(grad, not ctx.channels_last), None, None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,14 @@ def is_ordinary(*tensors: object) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN:
             return False
+    if torch.compiler.is_dynamo_compiling():
+        # An exported program gets the standard operators. In torch 2.11, `is_exporting()` traces to True here too.
+        return not (torch.compiler._is_exporting_flag or _transforming()) and all(map(_has_solvers, tensors))
     return not (_dispatch_modes() or _transforming() or forward_ad._current_level >= 0 or _tracing())
+
+
+def _has_solvers(tensor: Any) -> bool:
+    return tensor.device.type in ("cpu", "cuda")
 
 
 def is_plain_backward(grad: Tensor) -> bool:

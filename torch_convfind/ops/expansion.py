@@ -28,6 +28,7 @@ from .eligibility import is_plain_backward
 from .norm import BatchNorm
 from .routes import input_gradient
 from .tail import Passes
+from .tracers import only_inlined
 
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 _RELU6 = Op("clamp", (0.0, 6.0))
@@ -114,6 +115,7 @@ class _Expansion(torch.autograd.Function):
         return (out, input) if forks else out
 
     @staticmethod
+    @only_inlined
     def backward(ctx: Any, grad: Tensor | None, joined: Tensor | None = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return joined, *[None] * 5

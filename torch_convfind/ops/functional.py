@@ -17,10 +17,12 @@ from . import fused, library
 from .activations import Activation, parse_activation
 from .arguments import Ints, autocast, geometry_of, with_named_padding
 from .autograd import run
+from .call import Unfit
 from .eligibility import is_ordinary
-from .routes import Unfit
+from .tracers import only_inlined
 
 
+@only_inlined
 def _convolve(
     rank: int,
     input: Tensor,
@@ -34,9 +36,8 @@ def _convolve(
     transposed: bool = False,
 ) -> Tensor | None:
     """The result, or None to leave the call to stock."""
-    compiling = torch.compiler.is_dynamo_compiling()
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    if not (library.takes(*tensors) if compiling else is_ordinary(*tensors)):
+    if not is_ordinary(*tensors):
         return None
     named = isinstance(padding, str) and not transposed
     geometry = geometry_of(rank, stride, 0 if named else padding, dilation, transposed, output_padding, groups)
@@ -51,7 +52,7 @@ def _convolve(
         if geometry is None:
             return None
 
-    if compiling:
+    if torch.compiler.is_dynamo_compiling():
         output = library.convolution(input, weight, rest[0] if rest else None, *geometry)
     else:
         inputs, scope = (input, weight, *rest), state.scope
@@ -128,11 +129,10 @@ def conv_bias_act(
     `activation` is a name such as "relu", "relu6", "gelu_tanh" or "identity", or the `torch.nn` module.
     """
     op, conv = parse_activation(activation), (weight, bias, stride, padding, dilation, groups)
-    if not torch.compiler.is_dynamo_compiling():
-        try:
-            return fused.run(input, conv, None, residual, op)[0]
-        except Unfit:
-            pass
+    try:
+        return fused.run(input, conv, None, residual, op)[0]
+    except Unfit:
+        pass
     return add_and_activate(convolution_for(weight)(input, *conv), residual, op)
 
 

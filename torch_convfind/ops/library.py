@@ -1,40 +1,51 @@
-"""Custom operators, which torch.compile keeps in its graph and which go through the Find cache when it runs."""
+"""Convolutions as custom operators, which torch.compile keeps in its graph and which go through the Find cache."""
 
 from __future__ import annotations
 
+import functools
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from ..core.epilogue import BIAS
+from ..core.epilogue import BIAS, RESIDUAL, STATISTICS, Op, Ops
+from ..core.problem import Direction, Geometry
 from ..dispatch.cache import choose
+from ..dispatch.describe import describe
 from ..dispatch.scope import state
 from .arguments import geometry_of
 from .autograd import compute
+from .copies import laid_out
 from .tail import bias_gradient
+from .tracers import only_inlined
 
-_GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
+GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 _library = torch.library.Library("torch_convfind", "FRAGMENT")
-_library.define(f"convolution(Tensor x, Tensor w, Tensor? bias, {_GEOMETRY}) -> Tensor")
-_library.define(f"gradient(str direction, Tensor x, Tensor w, Tensor y, {_GEOMETRY}) -> Tensor")
-convolution = torch.ops.torch_convfind.convolution.default
-gradient = torch.ops.torch_convfind.gradient.default
 
 
-def takes(*tensors: Any) -> bool:
-    """Whether a traced call should become our operator. An exported program gets the standard one."""
-    # In torch 2.11, `is_exporting()` traces to True under torch.compile as well.
-    if torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active():
-        return False
-    return all(type(t) in (Tensor, torch.nn.Parameter) and t.device.type in ("cpu", "cuda") for t in tensors)
+def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any] | None) -> Any:
+    """A new operator. Without `fake` it is composite: a compiler traces `function`, and keeps what that calls."""
+    name = _library.define(schema)
+    _library.impl(name, only_inlined(function), f"Composite{'Explicit' if fake else 'Implicit'}Autograd")
+    operator = getattr(torch.ops.torch_convfind, name).default
+    if fake:
+        torch.library.register_fake(operator, fake, lib=_library)
+    return operator
 
 
-def _layout(x: Tensor, w: Tensor) -> torch.memory_format:
+def layout_of(x: Tensor, w: Tensor) -> torch.memory_format:
     """The operators' own rule: stock's depends on its backend, which a fake tensor does not show."""
     layout = suggest_memory_format(x)
     return suggest_memory_format(w) if layout == torch.contiguous_format else layout
+
+
+def _geometry(x: Tensor, arguments: Sequence[Any]) -> Geometry:
+    geometry = geometry_of(x.dim() - 2, *arguments)
+    assert geometry is not None, "the arguments were checked when the call was traced"
+    return geometry
 
 
 def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
@@ -42,21 +53,19 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any) -> 
     geometry = geometry_of(x.dim() - 2, *arguments)
     choice = geometry and choose("fwd", geometry, epilogue, inputs, None, state.scope)
     y = choice.run(*inputs)[0] if choice else torch.convolution(x, w, bias, *arguments)
-    return y.contiguous(memory_format=_layout(x, w))
+    return y.contiguous(memory_format=layout_of(x, w))
 
 
 def _fake_convolution(x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    return torch.empty_like(torch.convolution(x, w, bias, *arguments), memory_format=_layout(x, w))
+    return torch.empty_like(torch.convolution(x, w, bias, *arguments), memory_format=layout_of(x, w))
 
 
 def _gradient(direction: Any, x: Tensor, w: Tensor, y: Tensor, *arguments: Any) -> Tensor:
-    geometry = geometry_of(x.dim() - 2, *arguments)
-    assert geometry is not None, "forward took the same arguments"
-    return compute(direction, x, w, y, geometry, state.scope).contiguous(memory_format=_layout(x, w))
+    return compute(direction, x, w, y, _geometry(x, arguments), state.scope).contiguous(memory_format=layout_of(x, w))
 
 
 def _fake_gradient(direction: str, x: Tensor, w: Tensor, y: Tensor, *arguments: Any) -> Tensor:
-    return torch.empty_like(x if direction == "bwd_data" else w, memory_format=_layout(x, w))
+    return torch.empty_like(x if direction == "bwd_data" else w, memory_format=layout_of(x, w))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -64,18 +73,75 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x, w)
 
 
+@only_inlined
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wants_x, wants_w, wants_bias, *_ = ctx.needs_input_grad
+    x, w = ctx.saved_tensors
     return (
-        gradient("bwd_data", *ctx.saved_tensors, grad, *ctx.arguments) if wants_x else None,
-        gradient("bwd_weights", *ctx.saved_tensors, grad, *ctx.arguments) if wants_w else None,
+        gradient("bwd_data", x, w, grad, *ctx.arguments) if wants_x else None,
+        gradient("bwd_weights", x, w, grad, *ctx.arguments) if wants_w else None,
         bias_gradient(grad) if wants_bias else None,
         *[None] * len(ctx.arguments),
     )
 
 
-_library.impl("convolution", _convolution, "CompositeExplicitAutograd")
-_library.impl("gradient", _gradient, "CompositeExplicitAutograd")
-torch.library.register_fake(convolution, _fake_convolution, lib=_library)
-torch.library.register_fake(gradient, _fake_gradient, lib=_library)
+convolution = define(
+    f"convolution(Tensor x, Tensor w, Tensor? bias, {GEOMETRY}) -> Tensor", _convolution, _fake_convolution
+)
+gradient = define(
+    f"gradient(str direction, Tensor x, Tensor w, Tensor y, {GEOMETRY}) -> Tensor", _gradient, _fake_gradient
+)
 torch.library.register_autograd(convolution, _backward, setup_context=_save, lib=_library)
+
+
+@functools.lru_cache(maxsize=1024)
+def _epilogue(text: str) -> Ops:
+    return tuple(Op(kind, tuple(args)) for kind, args in json.loads(text))
+
+
+def _with_epilogue(
+    direction: Direction, geometry: Geometry, epilogue: Ops, inputs: list[Tensor], like: Tensor | None
+) -> list[Tensor]:
+    choice = choose(direction, geometry, epilogue, inputs, like, state.scope)
+    if choice is None and RESIDUAL in epilogue and (plain := describe(direction, geometry, (), inputs[:2], like)):
+        inputs = [*inputs[:-1], laid_out(inputs[-1], plain.output_view)]  # stock's layout is not the operators'
+        choice = choose(direction, geometry, epilogue, inputs, like, state.scope)
+    if choice is None:
+        raise RuntimeError(f"the operands do not make a fused convolution: {[(t.shape, t.dtype) for t in inputs]}")
+    return choice.run(*inputs)
+
+
+def _fused_convolution(inputs: list[Tensor], epilogue: str, *arguments: Any) -> list[Tensor]:
+    x, w, *_ = inputs
+    y, *statistics = _with_epilogue("fwd", _geometry(x, arguments), _epilogue(epilogue), inputs, None)
+    return [y.contiguous(memory_format=layout_of(x, w)), *statistics]
+
+
+def _fake_fused_convolution(inputs: list[Tensor], epilogue: str, *arguments: Any) -> list[Tensor]:
+    y = _fake_convolution(inputs[0], inputs[1], None, *arguments)
+    if STATISTICS not in _epilogue(epilogue):
+        return [y]
+    return [y, y.new_empty((2, y.shape[1]), dtype=torch.promote_types(y.dtype, torch.float32))]
+
+
+def _joined_gradient(x: Tensor, w: Tensor, y: Tensor, joined: Tensor, *arguments: Any) -> Tensor:
+    (grad_x,) = _with_epilogue("bwd_data", _geometry(x, arguments), (RESIDUAL,), [w, y, joined], x)
+    return grad_x.contiguous(memory_format=layout_of(x, w))
+
+
+def _fake_joined_gradient(x: Tensor, w: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(x, memory_format=layout_of(x, w))
+
+
+fused_convolution = define(
+    f"fused_convolution(Tensor[] inputs, str epilogue, {GEOMETRY}) -> Tensor[]",
+    _fused_convolution,
+    _fake_fused_convolution,
+)
+"""The outputs of a forward problem, given its inputs and its epilogue in JSON. It has no gradient of its own."""
+joined_gradient = define(
+    f"joined_gradient(Tensor x, Tensor w, Tensor y, Tensor joined, {GEOMETRY}) -> Tensor",
+    _joined_gradient,
+    _fake_joined_gradient,
+)
+"""Backward-data plus `joined`."""

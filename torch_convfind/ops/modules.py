@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,8 +10,8 @@ from torch.nn.modules import module as torch_module
 
 from ..core.epilogue import Op
 from . import fused
+from .call import Extras, Unfit
 from .norm import BatchNorm, tensors_of
-from .routes import Unfit
 
 NORM_RANKS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
@@ -45,19 +44,22 @@ def padded(conv: Any, input: Tensor) -> tuple[Tensor, Any]:
     return F.pad(input, conv._reversed_padding_repeated_twice, mode=conv.padding_mode), 0
 
 
-@functools.cache
-def _ranks(cls: type) -> tuple[int, ...]:
-    return next((ranks for stock, ranks in NORM_RANKS.items() if issubclass(cls, stock)), (4,))
+def _ranks(norm: Any) -> tuple[int, ...]:
+    return (
+        (4,)
+        if isinstance(norm, nn.BatchNorm2d)
+        else next((r for c, r in NORM_RANKS.items() if isinstance(norm, c)), (4,))
+    )
 
 
 def run_modules(
-    input: Any, conv: Any, norm: Any, frozen: bool, residual: Any, activation: Op, extras: fused.Extras
+    input: Any, conv: Any, norm: Any, frozen: bool, residual: Any, activation: Op, extras: Extras
 ) -> tuple[Tensor, Tensor, bool]:
     """`fused.run` on a convolution module and a BatchNorm module, either of which may be None."""
     if not isinstance(input, Tensor):
         raise Unfit("the input is not a tensor")
     if norm is not None:
-        if input.dim() not in _ranks(norm.__class__):
+        if input.dim() not in _ranks(norm):
             raise Unfit("the input has the wrong number of dimensions")
         norm = BatchNorm.of(norm, frozen)
     if conv is None:

@@ -15,10 +15,12 @@ from ..dispatch.scope import state
 from ..runtime.executable import this_thread
 from .arguments import geometry_of
 from .tail import bias_gradient
+from .tracers import only_inlined
 
 _registrations: list[torch.library.Library] = []
 
 
+@only_inlined
 def _convolution(stock: Any, keys: Any, x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     if not this_thread.in_solver and (geometry := geometry_of(max(1, w.dim() - 2), *arguments)):
         inputs, epilogue = ((x, w), ()) if bias is None else ((x, w, bias), (BIAS,))
@@ -27,6 +29,7 @@ def _convolution(stock: Any, keys: Any, x: Tensor, w: Tensor, bias: Tensor | Non
     return stock.call_boxed(keys, x, w, bias, *arguments)
 
 
+@only_inlined
 def _convolution_backward(stock: Any, keys: Any, y: Tensor, x: Tensor, w: Tensor, *arguments: Any) -> Any:
     _, *shape_arguments, (wants_x, wants_w, wants_bias) = arguments
     if not this_thread.in_solver and (geometry := geometry_of(max(1, w.dim() - 2), *shape_arguments)):

@@ -15,10 +15,11 @@ from ..core.problem import Geometry
 from ..dispatch.cache import Choice, choose
 from ..dispatch.scope import Scope, state
 from .autograd import bare_apply, compute
+from .call import Unfit, epilogue_inputs
 from .copies import WeightCopy, laid_out
 from .eligibility import is_plain_backward
-from .norm import BatchNorm
 from .tail import Passes, bias_gradient, through_output
+from .tracers import only_inlined
 
 # Takes x, w, bias, norm, residual and `forks`, and gives the output and x.
 #
@@ -27,18 +28,10 @@ from .tail import Passes, bias_gradient, through_output
 Route = Callable[[Tensor, Any, Any, Any, Any, bool], tuple[Tensor, Tensor]]
 
 
-class Unfit(Exception):
-    """These tensors cannot be fused. Nothing has been changed, and the caller should run the operations one by one."""
-
-
 def choose_forward(geometry: Geometry, epilogue: Ops, inputs: tuple[Tensor, ...]) -> Choice:
     if choice := choose("fwd", geometry, epilogue, inputs, None, state.scope):
         return choice
     raise Unfit("the operands are empty, or differ in shape, layout, type or device")
-
-
-def epilogue_inputs(x: Tensor, w: Tensor, bias: Any, norm: BatchNorm | None, residual: Any) -> tuple[Tensor, ...]:
-    return tuple([one for one in (x, w, bias, *(norm[:4] if norm else ()), residual) if one is not None])
 
 
 @dataclass(frozen=True)
@@ -73,6 +66,7 @@ class _InEpilogue(torch.autograd.Function):
         return (output, x) if forks else output
 
     @staticmethod
+    @only_inlined
     def backward(ctx: Any, grad: Any, joined: Any = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return joined, None, None, None, None
@@ -88,10 +82,7 @@ class _InEpilogue(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class ThroughPasses:
-    """A convolution, if there is one, that leaves its raw output and statistics, and one pass for the rest.
-
-    A bias goes with the pass, which then makes its gradient for free, unless a BatchNorm has to see it first.
-    """
+    """A convolution, if there is one, that leaves its raw output and statistics, and one pass for the rest."""
 
     geometry: Geometry | None
     epilogue: Ops
@@ -147,6 +138,7 @@ class _ThroughPasses(torch.autograd.Function):
         return out, x
 
     @staticmethod
+    @only_inlined
     def backward(ctx: Any, grad: Any, joined: Any = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return joined, *[None] * 6

@@ -52,24 +52,31 @@ class Passes:
         """The last three of `BACKWARD_INPUTS`, given forward's outputs after the first."""
         return [*written, residual if self.tail.slope is Slope.FROM_INPUTS else None, None][:3]
 
-    def backward(
+    def backward(self, parameters: bool, grad: Tensor, *saved: Any) -> tuple[Tensor, Tensor, Any, Any]:
+        """The gradients of x, the residual, gamma, and beta or the bias; the last two only with `parameters`.
+
+        Its tensors are `BACKWARD_INPUTS`.
+        """
+        grad = laid_out(grad, self._output_view)
+        results: list[Any] = [*self.written_backward(parameters, grad, *saved), None]
+        grad_x, g, grad_gamma, grad_beta = [results[place] for place in self._backward[parameters][1]]
+        g = grad if g is None else g
+        return g if grad_x is None else grad_x, g, grad_gamma, grad_beta
+
+    def written_backward(
         self, parameters: bool, grad: Tensor, x: Any, factors: Any, coefficients: Any, kept: Any, places: Any
-    ) -> tuple[Tensor, Tensor, Any, Any]:
-        """The gradients of x, the residual, gamma, and beta or the bias; the last two only with `parameters`."""
-        executable, places_of = self._backward.get(parameters) or self._load_backward(parameters)
-        view = self._output_view
-        grad = laid_out(grad, view)
+    ) -> list[Tensor]:
+        """`batchnorm.backward_outputs`, given a gradient with the output's layout."""
+        executable, _ = self._backward.get(parameters) or self._load_backward(parameters)
         if executable is None:
-            return grad, grad, None, None
+            return []
         # Hooks on saved tensors may hand them back in another layout.
         if x is not None:
             x = laid_out(x, self.tail.view)
         if kept is not None and self.tail.slope is not Slope.FROM_MASK:
+            view = self._output_view
             kept, places = laid_out(kept, view), places if places is None else laid_out(places, view)
-        results: list[Any] = [*executable.run(grad, x, factors, coefficients, kept, places), None]
-        grad_x, g, grad_gamma, grad_beta = [results[place] for place in places_of]
-        g = grad if g is None else g
-        return g if grad_x is None else grad_x, g, grad_gamma, grad_beta
+        return executable.run(grad, x, factors, coefficients, kept, places)
 
     def _load_backward(self, parameters: bool) -> tuple[Executable | None, list[int]]:
         description, gpu = eligibility.target(self._device)

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from ..nn import ConvBNAct2d
 from ..ops.modules import has_global_hooks
+from ..ops.tracers import frame_compiler, only_inlined
 from . import known
+from .compiling import program_for
 from .graph import leaves, mapped
 from .patching import CONVOLUTIONS, Model, modules_of, patch
 from .program import Program
@@ -64,22 +66,25 @@ def is_block(module: nn.Module) -> bool:
 
 
 def _fused_forward(forward: Method, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    # A compiler sees the patched convolutions, and fuses the rest itself.
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
+        return _compile(forward, block, args, kwargs)
+    # Other tracers get the standard operators. After a graph break, Dynamo is to try the block's own code next.
+    if torch.compiler.is_compiling() or frame_compiler():
         return forward(block, *args, **kwargs)
     return _run(forward, block, args, kwargs)
 
 
+only_inlined(_fused_forward, callees_too=False)
+
+
 def _run(forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], nested: bool = False) -> Any:
-    programs = block.__dict__[FUSED]
-    if type(programs) is not Programs:
-        programs = block.__dict__[FUSED] = Programs()
     if len(args) == 1 and not kwargs and type(args[0]) in (Tensor, Turned):
         key: Hashable = forward
         inputs = [args[0]]
     else:
         key, inputs = (forward, _signature((args, kwargs))), list(leaves((args, kwargs), Tensor))
     if not has_global_hooks():
+        programs = _programs_of(block)
         program, modules = _find(programs, key, block) or _trace(programs, key, forward, block, (args, kwargs))
         if program and modules and (program.is_fused or (program.calls_blocks and any(map(may_turn, inputs)))):
             return program.run(modules, inputs, _enter, nested)
@@ -88,6 +93,30 @@ def _run(forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict[
 
 def _enter(forward: Method, block: nn.Module, value: Any) -> Any:
     return _run(forward, block, (value,), {}, nested=True)
+
+
+def _compile(
+    forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], nested: bool = False
+) -> Any:
+    """`_run`, as Dynamo traces it. Since it traces `bind` too, the program's conditions become the graph's guards."""
+    if not (torch.compiler._is_exporting_flag or has_global_hooks()):
+        program, inputs = program_for(forward, block, args, kwargs)
+        modules = None if program is None else program.graph.bind(block)
+        if program and modules and (program.is_fused or (program.calls_blocks and any(map(may_turn, inputs)))):
+            program.graph.guard(modules)
+            return program.run(modules, inputs, _enter_compiled, nested)
+    return forward(block, *map(restored, args), **kwargs)
+
+
+def _enter_compiled(forward: Method, block: nn.Module, value: Any) -> Any:
+    return _compile(forward, block, (value,), {}, nested=True)
+
+
+def _programs_of(block: nn.Module) -> Programs:
+    programs = block.__dict__[FUSED]
+    if type(programs) is not Programs:
+        programs = block.__dict__[FUSED] = Programs()
+    return programs
 
 
 def _signature(value: Any) -> Any:

@@ -34,6 +34,7 @@ class Node:
     target: Any = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    place: int = 0  # in `Graph.nodes`
 
     def inputs(self) -> Iterator[Node]:
         return leaves((self.args, self.kwargs), Node)
@@ -82,6 +83,13 @@ class Graph:
             if question(modules[index]) != answer:
                 return None
         return modules
+
+    def guard(self, modules: list[Any]) -> None:
+        """Under Dynamo, which guards no look into `__dict__`, looks up what `bind` found there in the usual way."""
+        for index, name in self.attributes:
+            getattr(modules[index], name, None)
+        for module in modules:
+            _ = module.forward
 
 
 def state_of(module: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from ..dispatch import foresight
 from ..nn import Conv2d, ConvBiasAct2d
 from ..ops import functional
 from ..ops.modules import padded
+from ..ops.tracers import only_inlined
 from .wrapping import FUSED, INTERCEPTED, ROUTED, Method, divert, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -76,6 +77,7 @@ def has_stock_forward(module: nn.Module) -> bool:
     )
 
 
+@only_inlined
 def _conv_forward(_: Method, conv: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     input, padding = padded(conv, input)
     return _BY_RANK[len(conv.kernel_size)](input, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
@@ -86,6 +88,7 @@ class _Interception(TorchFunctionMode):
         return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
 
 
+@only_inlined
 def _intercepted_forward(forward: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     with _Interception():
         return forward(module, *args, **kwargs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from torch.nn import functional as F
 from ..algorithms.passes.tail import IDENTITY, Pool
 from ..core.epilogue import Op
 from ..ops.activations import parse_activation
-from ..ops.fused import Extras
+from ..ops.call import Extras
 from ..ops.modules import is_hooked
 from . import known
 from .graph import Graph, Kind, Node, leaves
@@ -52,17 +51,12 @@ class Site:
     def is_fused(self) -> bool:
         return len(self.nodes) > 1 or self.norm is not None or self.forks
 
-    @functools.cached_property
     def extras(self) -> Extras:
         node = self.drop
         drop = None if node is None else lambda ones: node.target(ones, *node.args[1:])
         return Extras(drop, self.pool, self.forks, feeds_convolutions=self.feeds_convolutions)
 
-    @functools.cached_property
-    def turned_extras(self) -> Extras:
-        return self.extras._replace(channels_last=True)
-
-    @functools.cached_property
+    @property
     def before_add(self) -> Site | None:
         """What can still be fused when the residual broadcasts, or has another type or layout."""
         if self.residual is None or self.norm is None:

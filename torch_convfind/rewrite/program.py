@@ -1,27 +1,51 @@
-"""Runs a traced block: each site as one fused operator, and every other call as it was recorded."""
+"""Runs a traced block: each site as one fused operator, and every other call as it was recorded.
+
+Under torch.compile, Dynamo traces `run`, to which the program is a constant.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..ops.call import Extras, Unfit
 from ..ops.modules import is_hooked, run_modules
 from ..ops.norm import BatchNorm
-from ..ops.routes import Unfit
 from . import known, turning
 from .graph import Graph, Kind, ModuleAt, Node, leaves, mapped
 from .patterns import Site, find_sites
 from .turning import Turned, restored
 from .wrapping import FUSED, Method, diverted
 
-Values = dict[Node, Any]
+Values = list[Any]
+"""Each node's result, at its place."""
 Enter = Callable[[Method, nn.Module, Any], Any]
 """Runs a fused block's `forward` on one value. That and the result may be `Turned`."""
+
+
+class _Operator(NamedTuple):
+    """A site, with all that a call needs looked up."""
+
+    site: Site
+    source: int
+    residual: int | None
+    last: int
+    frozen: bool
+    extras: Extras
+    turned_extras: Extras
+
+
+class _Step(NamedTuple):
+    node: Node  # of a site, the last
+    dead: tuple[int, ...]  # each value is dropped after its last use, as a local variable would be
+    block: Method | None = None  # the fused `forward` that it calls
+    whole: _Operator | None = None
+    before_add: _Operator | None = None
+    passed_on: bool = False  # its result goes to a call that can take a turned value
+    returned: bool = False
 
 
 class Program:
@@ -33,97 +57,102 @@ class Program:
         nodes = graph.nodes if modules else []
         self.sites = find_sites(graph, modules) if modules else []
         self.is_fused = any(site.is_fused for site in self.sites)
-        self._inputs = [node for node in nodes if node.kind is Kind.INPUT]
+        self._unknown = [None] * sum(node.kind is not Kind.INPUT for node in nodes)
         norms = {node.target: known.norm_class(modules[node.target]) for node in nodes if node.kind is Kind.NORM}
-        self._frozen = {index for index, norm in norms.items() if norm and norm.frozen}
+        self._frozen = tuple(index for index, norm in norms.items() if norm and norm.frozen)
+        self._blind = list(map(turning.is_blind, nodes))
 
-        # The calls that can take a turned value as it is, and the sites whose result goes to one, or out of the block.
-        self._blind = set(filter(turning.is_blind, nodes))
-        self._blocks = {node: forward for node in nodes if (forward := _block_called(node, modules))}
-        self.calls_blocks = bool(self._blocks)
-        takers = {*self._blind, *self._blocks, *(node for site in self.sites for node in site.nodes)}
-        taken, returned = {used for node in takers for used in node.inputs()}, set(leaves(graph.result, Node))
-        self._passed_on = {site for site in self.sites if site.last in taken}
-        self._returned = {site for site in self.sites if site.last in returned}
-
+        blocks = {node: forward for node in nodes if (forward := _block_called(node, modules))}
+        self.calls_blocks = bool(blocks)
         site_of = {node: site for site in self.sites for node in site.nodes}
-        order = [
-            site_of.get(node, node)
-            for node in nodes
-            if node.kind is not Kind.INPUT and (node not in site_of or site_of[node].last is node)
-        ]
-        # Each value is dropped after its last use, as a local variable would be.
-        self._steps: list[tuple[Any, list[Node]]] = []
-        needed = returned
-        for step in reversed(order):
-            used = (
-                {step.source, step.residual or step.source, step.last}
-                if isinstance(step, Site)
-                else {*step.inputs(), step}
-            )
-            self._steps.insert(0, (step, list(used - needed)))
-            needed = needed | used
+        takers = {*filter(turning.is_blind, nodes), *blocks, *site_of}
+        taken, returned = {used for node in takers for used in node.inputs()}, set(leaves(graph.result, Node))
+        self._steps: list[_Step] = []
+        needed = set(returned)
+        for node in reversed(nodes):
+            site = site_of.get(node)
+            if node.kind is Kind.INPUT or (site and site.last is not node):
+                continue
+            used = {site.source, site.residual or site.source, node} if site else {*node.inputs(), node}
+            dead = tuple(one.place for one in used - needed)
+            operators = self._operator(site), self._operator(site and site.before_add)
+            self._steps.insert(0, _Step(node, dead, blocks.get(node), *operators, node in taken, node in returned))
+            needed |= used
+
+    def _operator(self, site: Site | None) -> _Operator | None:
+        if site is None:
+            return None
+        places = site.source.place, site.residual.place if site.residual else None, site.last.place
+        extras = site.extras()
+        return _Operator(site, *places, site.norm in self._frozen, extras, extras._replace(channels_last=True))
 
     def run(self, modules: list[Any], inputs: list[Any], enter: Enter, nested: bool) -> Any:
         """If `nested`, the caller is another program, and a result that is one tensor may be `Turned`."""
-        values: Values = dict(zip(self._inputs, inputs, strict=True))
-        for step, dead in self._steps:
-            if type(step) is Site:
-                self._run_site(step, modules, values, step in self._passed_on or (nested and step in self._returned))
-            elif step in self._blocks:
-                values[step] = enter(self._blocks[step], modules[step.target], values[step.args[0]])
+        values = [*inputs, *self._unknown]
+        for node, dead, block, whole, before_add, passed_on, returned in self._steps:
+            if whole is not None:
+                self._run_site(whole, before_add, modules, values, passed_on or (nested and returned))
+            elif block is not None:
+                values[node.place] = enter(block, modules[node.target], values[node.args[0].place])
             else:
-                values[step] = self._call(step, modules, values)
-            for node in dead:
-                del values[node]
+                values[node.place] = self._call(node, modules, values)
+            for place in dead:
+                values[place] = None
         result = self.graph.result
         if type(result) is Node:
-            return values[result] if nested else restored(values[result])
+            return values[result.place] if nested else restored(values[result.place])
         return mapped(_resolved(result, modules, values), restored)
 
-    def _run_site(self, site: Site, modules: list[Any], values: Values, passed_on: bool) -> None:
+    def _run_site(
+        self, whole: _Operator, head: _Operator | None, modules: list[Any], values: Values, passed_on: bool
+    ) -> None:
         """The whole site fused; failing that, what comes before its add; and the remaining calls one by one."""
-        try:
-            self._run_fused(site, modules, values, passed_on, may_turn=site.fallback is None)
-            site.fallback = None
-            return
-        except Unfit as reason:
-            site.fallback, site.ran = str(reason), None
-        if head := site.before_add:
-            with contextlib.suppress(Unfit):
-                self._run_fused(head, modules, values, passed_on=True, may_turn=True)
-                site.ran = head
-        for place in range(len(site.ran.nodes) if site.ran else 0, len(site.nodes)):
-            values[site.nodes[place]] = self._call(site.nodes[place], modules, values)
-            if place:
-                del values[site.nodes[place - 1]]
-
-    def _run_fused(self, site: Site, modules: list[Any], values: Values, passed_on: bool, may_turn: bool) -> None:
-        conv = None if site.conv is None else modules[site.conv]
-        norm = None if site.norm is None else modules[site.norm]
-        source, residual = values[site.source], site.residual and values[site.residual]
-        if site.residual and residual is None:
-            raise Unfit("the residual is None")
-        turns = type(source) is Turned or (passed_on and type(source) is Tensor and source.is_contiguous())
-        turns = turns and may_turn and _can_turn(conv, source, residual)
-        convert, extras = (turning.turned, site.turned_extras) if turns else (restored, site.extras)
-        x = convert(source)
-        output, forked, site.pooled_apart = run_modules(
-            x, conv, norm, site.norm in self._frozen, convert(residual), site.activation, extras
-        )
-        values[site.last] = Turned(output) if turns else output
-        if site.forks:  # so its later users only read it
-            values[site.source] = Turned(forked) if turns else forked
+        site = whole.site
+        reason = _run_fused(whole, modules, values, passed_on, site.fallback is None)
+        ran = None
+        if reason is not None:
+            if head is not None and _run_fused(head, modules, values, True, True) is None:
+                ran = head.site
+            for step in range(0 if ran is None else len(ran.nodes), len(site.nodes)):
+                values[site.nodes[step].place] = self._call(site.nodes[step], modules, values)
+                if step:
+                    values[site.nodes[step - 1].place] = None
+        if not torch.compiler.is_dynamo_compiling():
+            site.fallback, site.ran = reason, ran
 
     def _call(self, node: Node, modules: list[Any], values: Values) -> Any:
-        function = node.target
+        function, (args, kwargs) = node.target, _resolved((node.args, node.kwargs), modules, values)
         if node.kind is Kind.MODULE or node.kind is Kind.CONV:
             function = modules[function]
         elif node.kind is Kind.NORM:
-            alone = _frozen_forward if function in self._frozen else nn.BatchNorm2d.forward
-            function = functools.partial(alone, modules[function])
-        args, kwargs = _resolved((node.args, node.kwargs), modules, values)
-        return turning.call(function, args, kwargs, node in self._blind)
+            args = (modules[function], *args)
+            function = _frozen_forward if function in self._frozen else nn.BatchNorm2d.forward
+        return turning.call(function, args, kwargs, self._blind[node.place])
+
+
+def _run_fused(operator: _Operator, modules: list[Any], values: Values, passed_on: bool, may_turn: bool) -> str | None:
+    """Returns why it could not, if so."""
+    site, source_at, residual_at, result_at, frozen, extras, turned_extras = operator
+    conv = None if site.conv is None else modules[site.conv]
+    norm = None if site.norm is None else modules[site.norm]
+    source, residual = values[source_at], None if residual_at is None else values[residual_at]
+    if residual_at is not None and residual is None:
+        return "the residual is None"
+    turns = type(source) is Turned or (passed_on and type(source) is Tensor and source.is_contiguous())
+    turns = turns and may_turn and _can_turn(conv, source, residual)
+    convert = turning.turned if turns else restored
+    try:
+        output, forked, pooled_apart = run_modules(
+            convert(source), conv, norm, frozen, convert(residual), site.activation, turned_extras if turns else extras
+        )
+    except Unfit as unfit:
+        return unfit.args[0]
+    if not torch.compiler.is_dynamo_compiling():
+        site.pooled_apart = pooled_apart
+    values[result_at] = Turned(output) if turns else output
+    if site.forks:  # so its later users only read it
+        values[source_at] = Turned(forked) if turns else forked
+    return None
 
 
 def _can_turn(conv: Any, source: Any, residual: Any) -> bool:
@@ -153,6 +182,6 @@ def _frozen_forward(module: Any, x: Tensor) -> Tensor:
 
 def _resolved(structure: Any, modules: list[Any], values: Values) -> Any:
     def resolve(item: Any) -> Any:
-        return values[item] if type(item) is Node else modules[item.index] if type(item) is ModuleAt else item
+        return values[item.place] if type(item) is Node else modules[item.index] if type(item) is ModuleAt else item
 
     return mapped(structure, resolve)

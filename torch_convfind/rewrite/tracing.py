@@ -11,6 +11,7 @@ import functools
 import inspect
 import itertools
 import math
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -29,7 +30,8 @@ TENSOR: Any = object()  # marks a tensor among the arguments given to `trace`
 
 _SCALARS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.device, torch.memory_format, torch.Size)
 # A fused program never runs while one of these is true.
-_FALSE = (torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling, torch.compiler.is_exporting)
+_FALSE = (torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_exporting)
+_COMPILING = (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
 _DICT_VIEWS = (nn.ModuleDict.items, nn.ModuleDict.keys, nn.ModuleDict.values)
 _SPENT = object()
 _MOST_NODES = 10_000
@@ -50,9 +52,11 @@ def _torch_functions() -> frozenset[Any]:
     return frozenset([*listed, *(getattr(torch, name) for name in factories), *known.ACTIVATIONS, torch._assert])
 
 
-def trace(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Graph, str | None]:
+def trace(
+    block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, compiling: bool = False
+) -> tuple[Graph, str | None]:
     """The graph of `forward(block, *args, **kwargs)`; or, with the reason that there is none, its conditions alone."""
-    tracer = Tracer(block)
+    tracer = Tracer(block, compiling)
 
     def stand_in(value: Any) -> Any:
         return tracer.record(Kind.INPUT, None, ()) if value is TENSOR else value
@@ -74,7 +78,8 @@ def _reason(error: Exception) -> str:
 
 
 class Tracer:
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: nn.Module, compiling: bool) -> None:
+        self._compiling = compiling
         self.graph = Graph(modules=[Visit(-1, "", "", state_of(block))])
         self.modules = [block]
         self._shadows = {(-1, ""): Shadow(self, 0)}
@@ -86,7 +91,7 @@ class Tracer:
     def record(self, kind: Kind, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Value:
         if len(self.graph.nodes) >= _MOST_NODES:
             raise Untraceable(f"makes more than {_MOST_NODES} calls")
-        node = Node(kind, target, self.lower(args), self.lower(kwargs or {}))
+        node = Node(kind, target, self.lower(args), self.lower(kwargs or {}), len(self.graph.nodes))
         self.graph.nodes.append(node)
         certain = kind is not Kind.MODULE and (
             kind is not Kind.FUNCTION or target in known.ACTIVATIONS or target is torch.cat
@@ -121,6 +126,8 @@ class Tracer:
         if isinstance(value, (types.FunctionType, types.BuiltinFunctionType)):
             if value in _FALSE:
                 return lambda: False
+            if value in _COMPILING:
+                return lambda: self._compiling
             if value in known.DROPOUTS or known.qualified_name(value) in known.DROP_PATHS:
                 return functools.partial(self._drop, value)
             if value in _torch_functions():
@@ -134,8 +141,15 @@ class Tracer:
     def global_value(self, namespace: dict[str, Any], name: str) -> Any:
         value = namespace[name]
         admitted = self.admit(value, name)
-        if not isinstance(value, types.ModuleType):
+        if isinstance(value, types.ModuleType):
+            return admitted
+        if not self._compiling:
             self.graph.facts.append((0, lambda _: namespace.get(name, MISSING) is value, True))
+        elif getattr(sys.modules.get(owner := namespace.get("__name__", "")), "__dict__", None) is namespace:
+            # Dynamo guards only what is reached from outside the program.
+            self.graph.facts.append((0, lambda _: getattr(sys.modules[owner], name, MISSING), value))
+        else:
+            raise Untraceable(f"reads {name} from a namespace that is no module's")
         return admitted
 
     def _run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:

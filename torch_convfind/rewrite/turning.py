@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..core.problem import tf32_allowed
+from ..core.view import View
 from ..ops.copies import dense_view, relaid
 from ..ops.eligibility import is_ordinary, lacks_passes
+from ..ops.tracers import constant
 from . import known
 from .graph import Kind, Node, leaves, mapped
 
@@ -61,7 +63,8 @@ def is_turned(value: Any) -> bool:
 
 
 def has_contiguous_strides(tensor: Tensor) -> bool:
-    return tensor.stride() == dense_view(tensor.shape, False).strides
+    dense = View.dense if torch.compiler.is_dynamo_compiling() else dense_view
+    return tensor.stride() == dense(tensor.shape, False).strides
 
 
 def plainly_contiguous(value: Any) -> bool:
@@ -76,9 +79,13 @@ def plainly_contiguous(value: Any) -> bool:
 
 def pays(x: Tensor) -> bool:
     """Whether convolutions of `x` run on tensor cores, whose kernels are channels-last."""
-    if not x.is_cuda or lacks_passes(x.device):
-        return False
-    return x.itemsize == 2 or (x.dtype is torch.float32 and (torch.is_autocast_enabled("cuda") or tf32_allowed()))
+    return x.is_cuda and _on_tensor_cores(x.device, x.dtype, torch.is_autocast_enabled("cuda"))
+
+
+@constant
+def _on_tensor_cores(device: torch.device, dtype: torch.dtype, autocast: bool) -> bool:
+    narrow = dtype.itemsize == 2 or (dtype is torch.float32 and (autocast or tf32_allowed()))
+    return narrow and not lacks_passes(device)
 
 
 def may_turn(value: Any) -> bool:

@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from ..ops.tracers import only_inlined
+
 ROUTED = "_convfind_routed"  # `_conv_forward` goes through the dispatcher
 INTERCEPTED = "_convfind_intercepted"  # every convolution that `forward` calls does
 FUSED = "_convfind_fused"  # `forward` runs as a fused program
@@ -48,12 +50,14 @@ def divert(cls: type, name: str, flag: str, route: Method) -> None:
                 return
         wrapper = _wrapper(method, flag, route)
         _wrappers[wrapper] = flag, method
+        setattr(owner, flag, None)
         setattr(owner, name, wrapper)
 
 
 def _wrapper(_method: types.FunctionType, _flag: str, _route: Method) -> Method:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _flag in self.__dict__:
+        # Dynamo guards no look into `__dict__`, and would run an unflagged module's graph for a flagged one.
+        if getattr(self, _flag) is not None:
             return _route(_method, self, *args, **kwargs)
         return _method(self, *args, **kwargs)
 
@@ -61,4 +65,5 @@ def _wrapper(_method: types.FunctionType, _flag: str, _route: Method) -> Method:
     # recompilations by code object, so each wrapper gets its own.
     code = wrapper.__code__.replace(co_name=_method.__name__)
     rebuilt = types.FunctionType(code, _method.__globals__, closure=wrapper.__closure__)
-    return functools.update_wrapper(rebuilt, _method)
+    functools.update_wrapper(rebuilt, _method)
+    return only_inlined(rebuilt) if _flag == ROUTED else rebuilt  # as Dynamo treats torch's own convolution modules

@@ -9,8 +9,8 @@ from ...core.device import Device
 from ...core.plan import Address, Float64, Int64, Plan, Step, Value, ceil_div
 from ...core.problem import Operand
 from ...core.view import View
-from .pointwise import pointwise
-from .pool import max_pool, pool_constants, pool_params
+from .pointwise import pointwise, pointwise_outputs
+from .pool import max_pool, max_pool_outputs, pool_constants, pool_params
 from .tail import Slope, Tail
 from .walk import THREADS, Style, Walk, activation_number, activation_params, given
 
@@ -35,34 +35,42 @@ def statistics(tail: Tail, device: Device, source: str = "x") -> Plan:
     )
 
 
+def forward_outputs(tail: Tail, device: Device) -> dict[str, Operand]:
+    """`out`, then what backward needs."""
+    return max_pool_outputs(tail) if tail.pool else pointwise_outputs(tail, device)
+
+
 def forward(tail: Tail, device: Device) -> tuple[Plan, dict[str, Operand]]:
-    """The plan on `FORWARD_INPUTS`, and what it writes: `out`, then what backward needs."""
+    """The plan on `FORWARD_INPUTS`, and what it writes."""
     plan, outputs = max_pool(tail, device) if tail.pool else pointwise(tail, device)
     if tail.training and "statistics" not in tail.operands:
         plan = Plan((), {"statistics": 2 * tail.channels * tail.sum_dtype.itemsize}) + statistics(tail, device) + plan
     return plan, outputs
 
 
-def backward(tail: Tail, device: Device, parameters: bool) -> tuple[Plan, dict[str, Operand]]:
-    """The plan on `BACKWARD_INPUTS`, and what it writes. Without a norm or an activation there must be `parameters`.
-
-    `g` is the gradient before the activation, and so that of the residual, and without a norm that of `x` too; where it
-    is not among the outputs it equals `grad`, or is not needed. `grad_beta` is also the gradient of a bias.
+def backward_outputs(tail: Tail, parameters: bool) -> dict[str, Operand]:
+    """`g` is the gradient before the activation, and so that of the residual, and without a norm that of `x` too; where
+    it is not among the outputs it equals `grad`, or is not needed. `grad_beta` is also the gradient of a bias.
     """
-    assert tail.slope is not None
-    writes_g = tail.slope is not Slope.NONE and ("residual" in tail.operands or tail.norm is None)
-    plan, outputs = Plan(()), {}
-    if writes_g:
+    outputs = {}
+    if tail.slope is not Slope.NONE and ("residual" in tail.operands or tail.norm is None):
         outputs["g"] = Operand(tail.view, tail.out_dtype)
-    if parameters:
-        for operand, name in (("gamma", "grad_gamma"), ("beta", "grad_beta"), ("bias", "grad_beta")):
-            if operand in tail.operands:
-                outputs[name] = Operand(View.dense((tail.channels,)), tail.norm_dtype)
-    if outputs or tail.training:
+    for operand, name in (("gamma", "grad_gamma"), ("beta", "grad_beta"), ("bias", "grad_beta")):
+        if parameters and operand in tail.operands:
+            outputs[name] = Operand(View.dense((tail.channels,)), tail.norm_dtype)
+    if tail.norm:
+        outputs["grad_x"] = Operand(tail.view, tail.dtype)
+    return outputs
+
+
+def backward(tail: Tail, device: Device, parameters: bool) -> tuple[Plan, dict[str, Operand]]:
+    """The plan on `BACKWARD_INPUTS`, and what it writes. Without a norm or an activation there must be `parameters`."""
+    assert tail.slope is not None
+    plan, outputs = Plan(()), backward_outputs(tail, parameters)
+    if outputs.keys() - {"grad_x"} or tail.training:
         plan = _gradient_sums(tail, device, outputs)
     if tail.norm:
-        plan += Plan((_input_gradient(tail, device, from_g=writes_g),))
-        outputs["grad_x"] = Operand(tail.view, tail.dtype)
+        plan += Plan((_input_gradient(tail, device, from_g="g" in outputs),))
     return plan, outputs
 
 

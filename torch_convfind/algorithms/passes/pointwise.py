@@ -11,7 +11,7 @@ from ...core.plan import Address, Float64, Plan, Value
 from ...core.problem import Operand
 from ...core.view import View
 from .tail import Slope, Tail
-from .walk import THREADS, Style, Walk, activation_number, activation_params, given
+from .walk import THREADS, Style, Walk, activation_number, activation_params, given, vector_width
 
 STYLE = Style(vectors=4, lanes=32, reversed=True, resident=3)
 
@@ -32,10 +32,14 @@ def pointwise(tail: Tail, device: Device, source: str = "x", out: str = "out") -
     }
     flags = {"HAS_RESIDUAL": "residual" in tail.operands, "HAS_FACTORS": "factors" in tail.operands, "MASK": masks}
     step = walk.step("pointwise", "Pointwise", tail, params, channel_constants(tail) | flags, channel_bytes(tail))
+    return Plan((step,)), pointwise_outputs(tail, device, out)
+
+
+def pointwise_outputs(tail: Tail, device: Device, out: str = "out") -> dict[str, Operand]:
     outputs = {out: Operand(tail.view, tail.out_dtype), **channel_outputs(tail)}
-    if masks:
-        outputs["mask"] = Operand(View.dense((tail.view.numel // walk.width,)), torch.uint8)
-    return Plan((step,)), outputs
+    if tail.slope is Slope.FROM_MASK:
+        outputs["mask"] = Operand(View.dense((tail.view.numel // vector_width(tail, device),)), torch.uint8)
+    return outputs
 
 
 def channel_params(tail: Tail) -> dict[str, Value]:

@@ -19,7 +19,7 @@ def applies(pool: Pool, view: View, device_type: str) -> bool:
     """Whether the kernel takes this pool. Larger or denser windows would not fit its registers."""
     window, stride, padding = pool
     small = 2 <= window <= min(3, 2 * stride) and 0 <= 2 * padding <= window
-    fits = len(view.shape) == 4 and min(view.shape[2:]) + 2 * padding >= window
+    fits = len(view.shape) == 4 and all(size + 2 * padding >= window for size in view.shape[2:])
     return device_type == "cuda" and small and fits and view.shape[1] > 1 and not view.is_contiguous
 
 
@@ -38,10 +38,15 @@ def max_pool(tail: Tail, device: Device) -> tuple[Plan, dict[str, Operand]]:
         "pool": pool_params(tail),
     }
     constants = channel_constants(tail) | pool_constants(tail) | {"KEEP": keeps}
+    return Plan((walk.step("pool", "MaxPool", tail, params, constants, channel_bytes(tail)),)), max_pool_outputs(tail)
+
+
+def max_pool_outputs(tail: Tail) -> dict[str, Operand]:
+    view = tail.output_view
     outputs = {"out": Operand(view, tail.out_dtype), **channel_outputs(tail)}
-    if keeps:
+    if tail.slope is not None:
         outputs |= {"winners": Operand(view, tail.dtype), "places": Operand(view, torch.uint8)}
-    return Plan((walk.step("pool", "MaxPool", tail, params, constants, channel_bytes(tail)),)), outputs
+    return outputs
 
 
 def pool_params(tail: Tail) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -119,7 +118,6 @@ def vector_width(tail: Tail, device: Device) -> int:
     return math.gcd(math.prod(view.shape[2:]) if planar else tail.channels, VECTOR_BYTES // tail.dtype.itemsize)
 
 
-@functools.lru_cache(maxsize=4096)
 def declines(view: View) -> str | None:
     """Why the passes cannot take this tensor, if they cannot."""
     if view.numel == 0:
