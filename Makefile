@@ -7,7 +7,7 @@ NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 # pip compiles no bytecode here, so without Python's own cache every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint dist
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,12 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+
+# A wheel and an sdist in dist/. The wheel then runs the demo from outside this folder.
+dist: .venv/installed
+	rm -rf dist build/lib.*
+	$(BIN)/python -m build --quiet --wheel --sdist
+	tests/installed.sh --share dist/*.whl
 
 .venv/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -17,36 +17,32 @@ FLAGS = ["-std=c++17", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-Wall", "-We
 FLAGS += ["-ffp-contract=fast", "-fno-trapping-math", "-fno-math-errno"]
 
 
-def optimisation(source: str) -> str:
-    """The vector kernels need their loops unrolled to stay in registers. Elsewhere that only costs build time."""
-    return "-O3" if Path(source).name.startswith("build_") else "-O2"
+def own_flags(source: str) -> list[str]:
+    if source == "csrc/module.cpp":  # pip gives pybind11 a new path on every build, which must not outdate the rest
+        return ["-O2", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    # The vector kernels need their loops unrolled to stay in registers. Elsewhere that only costs build time.
+    return ["-O3" if Path(source).name.startswith("build_") else "-O2"]
+
+
+def for_ninja(*words: str) -> str:
+    return shlex.join(words).replace("$", "$$")
 
 
 class NinjaBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        folder, target = Path(self.build_temp), Path(self.get_ext_fullpath(extension.name))
-        includes = [
-            f"-I{path}"
-            for path in (
-                Path("csrc").resolve(),
-                Path("csrc/cuda").resolve(),
-                pybind11.get_include(),
-                sysconfig.get_path("include"),
-            )
-        ]
-        command = shlex.join([*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, *includes]).replace("$", "$$")
+        folder, target = Path("build/objects"), Path(self.get_ext_fullpath(extension.name))  # kept between builds
+        compiler = shlex.split(os.environ.get("CXX", "c++"))
+        command = for_ninja(*compiler, *FLAGS, *(f"-I{Path(path).resolve()}" for path in ("csrc", "csrc/cuda")))
         for path in (folder, target.parent):
             path.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w") as file:
             rules = ninja.Writer(file, width=1 << 20)
-            rules.rule(
-                "compile", f"{command} $optimisation -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc"
-            )
+            rules.rule("compile", f"{command} $own -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
             rules.rule("link", f"{command} -shared $in -o $out")
             objects = [f"{source.replace('/', '_')}.o" for source in extension.sources]
             for source, compiled in zip(extension.sources, objects, strict=True):
                 escaped = str(Path(source).resolve()).replace("$", "$$")
-                rules.build(compiled, "compile", escaped, variables={"optimisation": optimisation(source)})
+                rules.build(compiled, "compile", escaped, variables={"own": for_ninja(*own_flags(source))})
             rules.build(str(target.resolve()).replace("$", "$$"), "link", objects)
         subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=True)
 

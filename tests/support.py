@@ -1,8 +1,12 @@
 """Helpers for tests of the public API."""
 
 import contextlib
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
+import pytest
 import torch
 
 import torch_convfind as cf
@@ -69,3 +73,22 @@ def plant_record(problem, origin="recorded", environment=None, **times_us):
     record = Record(problem, this_environment(device) | (environment or {}), results, origin)
     files.write(*store.serialised(record))
     return record
+
+
+def torchrun(device, *command):
+    """What a program prints on two ranks, or on one for each GPU."""
+    ranks = ["--nproc-per-node", "2" if device == "cpu" else "gpu"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launch = [sys.executable, "-m", "torch.distributed.run", *ranks, *meeting, "--", *command]
+    return subprocess.check_output(launch, text=True, timeout=300)
+
+
+def pretrained(name):
+    """The folder of a model from the Hugging Face hub. Without a network the test is skipped."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, "config.json")
+        return Path(hf_hub_download(name, "model.safetensors")).parent
+    except Exception as error:  # the client has many ways to say that there is no network
+        pytest.skip(f"{name} cannot be downloaded: {error}")

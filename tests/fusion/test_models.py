@@ -11,6 +11,7 @@ from torchvision.models import resnet
 
 import torch_convfind as cf
 
+from ..support import pretrained
 from .compare import assert_agree, fused_with, image, operators_run, tensors_of, twins
 
 
@@ -181,11 +182,7 @@ def test_a_fused_step_replays_from_a_graph():
 
 def test_pretrained_resnet50_gives_the_same_top_five():
     timm, datasets = pytest.importorskip("timm"), pytest.importorskip("sklearn.datasets")
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        weights = hub.hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
-    except Exception as error:  # the client has many ways to say that there is no network
-        pytest.skip(f"the weights cannot be downloaded: {error}")
+    weights = pretrained("timm/resnet50.a1_in1k") / "model.safetensors"
     stock = timm.create_model("resnet50.a1_in1k")
     stock.load_state_dict(pytest.importorskip("safetensors.torch").load_file(weights))
     photographs = torch.stack([torch.tensor(picture) for picture in datasets.load_sample_images().images])

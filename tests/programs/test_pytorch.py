@@ -13,10 +13,10 @@ from torchvision.models.resnet import BasicBlock
 
 import torch_convfind as cf
 
-from .support import only_ours
+from ..support import only_ours, torchrun
 
 pytestmark = pytest.mark.usefixtures("fresh")
-PROGRAMS = Path(__file__).parent / "programs"
+PROGRAMS = Path(__file__).parent
 BOTH = pytest.mark.parametrize("rewrite", [cf.patch, cf.fuse])
 ALL = ("fwd", "bwd_data", "bwd_weights")
 
@@ -38,17 +38,20 @@ def test_pytorchs_own_samples_and_error_inputs(device):
 
 
 def test_ddp_and_fsdp2(device, fresh):
-    ranks = "2" if device == "cpu" else "gpu"
-    launch = [
-        "torch.distributed.run",
-        "--nproc-per-node",
-        ranks,
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    subprocess.run([sys.executable, "-m", *launch, PROGRAMS / "distributed.py", device], check=True, timeout=300)
+    torchrun(device, PROGRAMS / "distributed.py", device)
     assert list(fresh.rglob("*.json"))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@BOTH
+def test_a_gpu_other_than_the_current_one(rewrite):
+    stock, x = network("cuda:1")
+    ours = rewrite(copy.deepcopy(stock))
+    with only_ours(*ALL), cf.tuning():
+        got = gradients(ours, ours(x))
+    assert torch.cuda.current_device() == 0
+    assert_close(got, gradients(stock, stock(x)))
 
 
 @BOTH
@@ -108,6 +111,86 @@ def test_export_gives_standard_operators(rewrite, strict):
     assert targets.count("aten.conv2d.default") == 3
     assert not any("convfind" in target for target in targets)
     assert_close(program.module()(x), stock.eval()(x))
+
+
+@BOTH
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_export_gives_standard_operators(rewrite, dynamo, tmp_path):
+    import onnx.reference
+
+    stock, x = network("cpu", torch.float32)
+    stock.append(torch.nn.ConvTranspose2d(8, 2, 2)).eval()
+    path = tmp_path / "model.onnx"
+    torch.onnx.export(rewrite(copy.deepcopy(stock)), (x.detach(),), path, input_names=["x"], dynamo=dynamo)
+    exported = onnx.load(path)
+    kinds = [node.op_type for node in exported.graph.node]
+    assert (kinds.count("Conv"), kinds.count("ConvTranspose")) == (3, 1)
+    assert {node.domain for node in exported.graph.node} == {""}
+    (output,) = onnx.reference.ReferenceEvaluator(exported).run(None, {"x": x.detach().numpy()})
+    assert_close(torch.from_numpy(output), stock(x))
+
+
+@BOTH
+def test_per_sample_gradients(device, rewrite):
+    stock, x = network(device)
+
+    def per_sample(model):
+        def loss(parameters, image):
+            return torch.func.functional_call(model, parameters, image[None]).square().sum()
+
+        return torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), x)
+
+    assert_close(per_sample(rewrite(copy.deepcopy(stock.eval()))), per_sample(stock))
+
+
+@BOTH
+def test_tuning_in_inference_mode_serves_later_training(device, rewrite):
+    stock, x = network(device)
+    ours = rewrite(copy.deepcopy(stock.eval()))
+    with torch.inference_mode(), only_ours("fwd"), cf.tuning():
+        assert_close(ours(x.clone()), stock(x))
+    with only_ours(*ALL):
+        assert_close(gradients(ours, ours(x)), gradients(stock, stock(x)))
+
+
+@BOTH
+def test_a_whole_model_survives_torch_save(rewrite, tmp_path):
+    stock, x = network("cpu")
+    ours = rewrite(copy.deepcopy(stock.eval()))
+    ours(x)
+    torch.save(ours, tmp_path / "model.pt")
+    loaded = torch.load(tmp_path / "model.pt", weights_only=False)
+    with only_ours(*ALL):
+        assert_close(gradients(loaded, loaded(x)), gradients(stock, stock(x)))
+    assert cf.fusions(loaded) == cf.fusions(ours)
+
+
+@BOTH
+def test_deterministic_mode_gives_the_same_bits_whatever_was_tuned(device, rewrite, request):
+    model, x = network(device, torch.float32)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    runs = []
+    for _ in range(2):
+        torch.use_deterministic_algorithms(True)
+        runs.append(gradients(model, rewrite(model)(x)))
+        assert "aten" not in {row.solver for row in cf.report()}
+        torch.use_deterministic_algorithms(False)
+        with cf.tuning(), cf.using("direct", "aten"):
+            gradients(model, model(x))
+    assert_close(*runs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rewrite", [cf.patch, cf.fuse])
+@pytest.mark.parametrize(
+    "other", ["meta", pytest.param("mps", marks=pytest.mark.skipif(not torch.mps.is_available(), reason="needs MPS"))]
+)
+def test_stock_serves_other_devices(rewrite, other):
+    model, x = network(other, torch.float32)
+    with cf.tuning(), cf.enable():
+        grads = gradients(model, rewrite(model)(x))
+    assert [(grad.shape, grad.device.type) for grad in grads] == [(p.shape, other) for p in model.parameters()]
+    assert not cf.report()
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

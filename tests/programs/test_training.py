@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import torch_convfind as cf
 from examples import demo, train_resnet
 
-from .support import only_ours
+from ..support import only_ours, torchrun
 
 pytestmark = pytest.mark.usefixtures("fresh")
 ALL = ("fwd", "bwd_data", "bwd_weights")
@@ -117,3 +117,21 @@ def test_train_resnet_on_an_image_folder(tmp_path, monkeypatch):
         assert train_resnet.main([*arguments, "--save", str(tmp_path / "model.pt")]) == pytest.approx(stock)
     assert {row.source for row in cf.report()} == {"found"}
     assert torch.load(tmp_path / "model.pt")["fc.bias"].shape == (2,)
+
+
+def test_train_resnet_under_torchrun(device, tmp_path):
+    options = f"--model resnet18 --size 16 --batch 2 --steps 2 --fuse --budget 1 --device {device} --save".split()
+    printed = torchrun(device, train_resnet.__file__, *options, tmp_path / "model.pt")
+    assert (printed.count("images/s"), printed.count("source")) == (2, 1)
+    assert "found" in printed or device == "cuda"  # a second is not enough to compile
+    assert torch.load(tmp_path / "model.pt")["bn1.num_batches_tracked"] == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_whole_lightning_fit_is_tuned(device):
+    from examples import train_lightning
+
+    with only_ours(*ALL):
+        assert train_lightning.main(["--device", device, "--width", "8"]) > 0.9
+    assert {row.source for row in cf.report()} == {"found"}
+    assert {row.problem.has("statistics") for row in cf.report() if row.direction == "fwd"} == {False, True}
