@@ -1,134 +1,98 @@
-"""Times whole torchvision models on a GPU: `fuse` beside stock eager and `torch.compile`.
+"""Times whole torchvision models: `patch` and `fuse` beside stock, each eager and under `torch.compile`.
 
-Training is bf16 autocast, channels-last, with fused SGD. Inference is a bf16 channels-last model; stock's has BatchNorm
-folded away, and is compiled with freezing. Stock has `cudnn.benchmark = True`. Each is timed as it is, and replayed as
-one CUDA graph. Compiling takes minutes, so it happens in a process for each case, which then waits for its turn.
+On a GPU, training is bf16 autocast, channels-last, with fused SGD. Inference is a bf16 channels-last model; stock's has
+BatchNorm folded away, and is compiled with freezing. Stock has `cudnn.benchmark = True`. Each is timed as it is, and
+replayed as one CUDA graph. On the CPU everything is fp32. Compiling takes minutes, so each compiled model has a process
+of its own, which then waits for its turn.
 
 A training case may end in `:nchw` (model and input left contiguous) or `:fp32` (that, and no autocast, so TF32 by
-torch's defaults). Those run beside eager alone.
+torch's defaults). A case runs in the ways that its targets name, unless --ways says otherwise.
 """
 
 from __future__ import annotations
 
-import gc
+import argparse
+import contextlib
 import json
-import statistics
+import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torchvision
 
 import torch_convfind as cf
 from torch_convfind.dispatch.reporting import table
 
 from . import suite
+from .steps import DEVICE, Case, Times, make_step, measure
 
-Step = Callable[[], Any]
-Times = dict[str, float]
+REWRITES = {"stock": None, "patched": cf.patch, "fused": cf.fuse}
+WAYS = [*REWRITES, *(f"compiled-{name}" for name in REWRITES)]
 
-DEFAULT_CASES = [
-    *(f"train:{name}:128" for name in ("resnet50", "resnext50_32x4d", "mobilenet_v2")),
-    *(f"infer:resnet50:{batch}" for batch in (128, 1)),
-    *(f"train:resnet50:128:{variant}" for variant in ("nchw", "fp32")),
-]
-# The case, the stock way and the measure whose ratio to ours is judged, and its least and hoped-for values.
+
+class Target(NamedTuple):
+    """The least and hoped-for ratio of `theirs` to `ours`. `their_case` is for a comparison of two cases."""
+
+    case: str
+    ours: str
+    theirs: str
+    measure: str
+    must: float | None
+    aim: float | None
+    their_case: str | None = None
+
+
+RESNET = "train:resnet50:128"
 TARGETS = [
-    ("train:resnet50:128", "eager", "ms", 1.55, 2.2),
-    ("train:resnet50:128", "compiled", "graph_ms", 1.2, 1.5),
-    ("train:resnext50_32x4d:128", "compiled", "graph_ms", 1.2, 1.5),
-    ("train:mobilenet_v2:128", "compiled", "graph_ms", 1.25, 2.0),
-    ("infer:resnet50:128", "compiled", "graph_ms", 1.35, 1.7),
-    ("infer:resnet50:1", "compiled", "graph_ms", 1.0, 1.7),
-    ("train:resnet50:128", "eager", "peak_gib", 1.0, 1 / 0.7),
-    ("train:resnet50:128:nchw", "eager", "ms", 2.5, 3.5),
-    ("train:resnet50:128:nchw", "fused channels-last", "ms", 1 / 1.05, 1.0),
-    ("train:resnet50:128:nchw", "fused channels-last", "graph_ms", 1 / 1.05, 1.0),
-    ("train:resnet50:128:fp32", "eager", "ms", 1.4, 2.0),
+    Target(RESNET, "fused", "stock", "ms", 1.55, 2.2),
+    Target(RESNET, "fused", "stock", "peak_gib", 1.0, 1 / 0.7),
+    Target(RESNET, "fused", "compiled-stock", "graph_ms", 1.2, 1.5),
+    Target("train:resnext50_32x4d:128", "fused", "compiled-stock", "graph_ms", 1.2, 1.5),
+    Target("train:mobilenet_v2:128", "fused", "compiled-stock", "graph_ms", 1.25, 2.0),
+    Target("infer:resnet50:128", "fused", "compiled-stock", "graph_ms", 1.35, 1.7),
+    Target("infer:resnet50:1", "fused", "compiled-stock", "graph_ms", 1.0, 1.7),
+    Target(f"{RESNET}:nchw", "fused", "stock", "ms", 2.5, 3.5),
+    *(Target(f"{RESNET}:nchw", "fused", "fused", key, 1 / 1.05, 1.0, RESNET) for key in ("ms", "graph_ms")),
+    Target(f"{RESNET}:fp32", "fused", "stock", "ms", 1.4, 2.0),
+    *(
+        Target(f"train:{name}:128", "compiled-patched", "compiled-stock", "graph_ms", 1.03, 1.15)
+        for name in ("resnet50", "convnext_tiny")
+    ),
+    *(
+        Target(f"train:{name}:128", "patched", "stock", "ms", 0.98, 1.15)
+        for name in ("resnet50", "resnext50_32x4d", "mobilenet_v2", "efficientnet_b0", "convnext_tiny")
+    ),
+    Target(RESNET, "compiled-fused", "compiled-stock", "ms", None, None),
 ]
 
 
-class Case(NamedTuple):
-    training: bool
-    model: str
-    batch: int
-    variant: str
+def ways_of(case: str) -> list[str]:
+    named = {way for target in TARGETS if target.case == case for way in (target.ours, target.theirs)}
+    return [way for way in WAYS if way in named] or WAYS
 
-    @classmethod
-    def parse(cls, text: str) -> Case:
-        task, model, batch, variant, *extra = *text.split(":"), "", "", ""
-        known = task in ("train", "infer") and model in torchvision.models.list_models(torchvision.models)
-        varies = variant == "" or (task == "train" and variant in ("nchw", "fp32"))
-        if not (known and varies and batch.isdecimal() and int(batch) > 0 and not any(extra)):
-            raise SystemExit(
-                f"{text!r} is not train:MODEL:BATCH[:nchw|:fp32] or infer:MODEL:BATCH of a torchvision model"
+
+def summary(results: dict[str, dict[str, Times]]) -> str:
+    lines = []
+    for case, ours, theirs, key, must, aim, their_case in TARGETS:
+        pair = [results.get(one, {}).get(way, {}).get(key) for one, way in ((their_case or case, theirs), (case, ours))]
+        if pair[0] and pair[1]:
+            ratio = pair[0] / pair[1]
+            verdict = (
+                "" if not (must and aim) else "aim met" if ratio >= aim else "must met" if ratio >= must else "MISSED"
             )
-        return cls(task == "train", model, int(batch), variant)
+            against = f"{theirs}{' channels-last' if their_case else ''}"
+            ratios = (value and f"{value:.2f}x" for value in (ratio, must, aim))
+            lines.append((case, ours, against, key, *(f"{value:.2f}" for value in pair), *ratios, verdict))
+    return table(("case", "way", "against", "measure", "theirs", "ours", "ratio", "must", "aim", ""), lines)
 
 
-def make_step(case: Case, prepare: Callable[[torch.nn.Module], Any], fold: bool = False) -> Step:
-    torch.manual_seed(0)
-    model = torchvision.models.get_model(case.model).train(case.training)
-    layout = torch.contiguous_format if case.variant else torch.channels_last
-    x = torch.randn(case.batch, 3, 224, 224, device="cuda").contiguous(memory_format=layout)
-    if not case.training:
-        from torch.fx.experimental.optimization import fuse
-
-        model = (fuse(model) if fold else model).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
-        run, x = prepare(model), x.bfloat16()
-        return torch.no_grad()(lambda: run(x))
-
-    run = prepare(model.to("cuda", memory_format=layout))
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=True)
-    labels = torch.randint(1000, (case.batch,), device="cuda")
-
-    def step() -> None:
-        optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16, enabled=case.variant != "fp32", cache_enabled=False):
-            loss = torch.nn.functional.cross_entropy(run(x), labels)
-        loss.backward()
-        optimizer.step()
-
-    return step
-
-
-def wall_ms(step: Step, repeats: int = 10) -> float:
-    """The median of three rounds, after one to warm up."""
-    rounds = []
-    for count in (3, repeats, repeats, repeats):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(count):
-            step()
-        torch.cuda.synchronize()
-        rounds.append((time.perf_counter() - began) * 1e3 / count)
-    return statistics.median(rounds[1:])
-
-
-def graphed(step: Step) -> Step:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        step()
-    return graph.replay
-
-
-def measure(step: Step) -> Times:
-    gc.collect()  # earlier models must not count toward the peak
-    plain_ms = wall_ms(step)
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    peak = torch.cuda.max_memory_allocated()
-    graph_ms = wall_ms(graphed(step), max(10, int(100 / plain_ms)))
-    return {"ms": round(plain_ms, 3), "graph_ms": round(graph_ms, 3), "peak_gib": round(peak / 2**30, 3)}
-
-
-def serve_compiled(case: Case) -> None:
-    """Compiles, says so, and touches the GPU in earnest only once a line arrives: it tunes itself on its first run."""
+def serve(case: Case, way: str, arguments: argparse.Namespace) -> None:
+    """Compiles, says so, and runs only once a line arrives: Inductor and Find both time kernels on the first run."""
     from torch._inductor.compile_fx import compile_fx
 
+    rewrite = REWRITES[way.removeprefix("compiled-")]
     torch._inductor.config.freezing = not case.training
     torch._functorch.config.force_non_lazy_backward_lowering = True
     answers, sys.stdout = sys.stdout, sys.stderr
@@ -139,76 +103,67 @@ def serve_compiled(case: Case) -> None:
         input()
         return compiled
 
-    def prepare(model: torch.nn.Module) -> Any:
-        return torch.compile(model, backend=compile_then_wait, fullgraph=True, dynamic=False)
+    step = make_step(case, arguments.size, rewrite, compile_then_wait)
+    with cf.tuning(budget=arguments.budget) if rewrite else contextlib.nullcontext():
+        step()
+    print(json.dumps(measure(step)), file=answers, flush=True)
 
-    print(json.dumps(measure(make_step(case, prepare, fold=True))), file=answers, flush=True)
+
+def start_workers(jobs: list[tuple[str, str]], arguments: argparse.Namespace) -> dict[tuple[str, str], Any]:
+    """Each would otherwise start a compiler for every core."""
+    threads = max(1, len(os.sched_getaffinity(0)) // max(1, len(jobs)))
+    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(threads)}
+    command = [sys.executable, "-m", __spec__.name, "--serve", f"--size={arguments.size}"]
+    command += [] if arguments.budget is None else [f"--budget={arguments.budget}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environment}
+    return {(text, way): subprocess.Popen([*command, text, "--ways", way], **pipes) for text, way in jobs}
 
 
-def summary(results: dict[str, dict[str, Times]]) -> str:
-    lines = []
-    for case, way, key, must, aim in TARGETS:
-        other, other_way = (case.rpartition(":")[0], "fused") if way == "fused channels-last" else (case, way)
-        if case in results and other_way in results.get(other, ()):
-            stock, ours = results[other][other_way][key], results[case]["fused"][key]
-            verdict = "aim met" if stock / ours >= aim else "must met" if stock / ours >= must else "MISSED"
-            lines.append(
-                (
-                    case,
-                    f"{way} {key}",
-                    f"{stock:.2f}",
-                    f"{ours:.2f}",
-                    *(f"{r:.2f}x" for r in (stock / ours, must, aim)),
-                    verdict,
-                )
-            )
-    return table(("case", "against", "theirs", "fused", "ratio", "must", "aim", ""), lines)
+def parse() -> argparse.Namespace:
+    parser = suite.parser(__doc__, "models" if DEVICE == "cuda" else "models_cpu")
+    default = list(dict.fromkeys(target.case for target in TARGETS))
+    parser.add_argument("cases", nargs="*", default=default, metavar="{train,infer}:MODEL:BATCH")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, help="run every case in these ways")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--size", type=int, default=224, help="of the images")
+    parser.add_argument("--budget", type=float, help="the most seconds of tuning for each case and way")
+    parser.add_argument("--serve", action="store_true", help="be the process that compiles one case in one way")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = suite.parser(__doc__, "models")
-    parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, metavar="{train,infer}:MODEL:BATCH")
-    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
-    parser.add_argument("--budget", type=float, help="the most seconds of tuning for each case")
-    parser.add_argument("--serve", action="store_true", help="be the process that compiles one case")
-    arguments = parser.parse_args()
+    arguments = parse()
     cases = {text: Case.parse(text) for text in arguments.cases}
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs a GPU")
-    torch.backends.cudnn.benchmark = True
-    torch.cuda.set_stream(torch.cuda.Stream())
+    jobs = [(text, way) for text in cases for way in arguments.ways or ways_of(text)]
+    jobs = [(text, way) for text, way in jobs if way in REWRITES or not arguments.no_compile]
+    if DEVICE == "cuda":
+        torch.backends.cudnn.benchmark = True
+        torch.cuda.set_stream(torch.cuda.Stream())
     if arguments.serve:
-        return serve_compiled(*cases.values())
+        ((text, way),) = jobs
+        return serve(cases[text], way, arguments)
 
-    command = [sys.executable, "-m", __spec__.name, "--serve"]
-    compiled = [text for text, case in cases.items() if not (case.variant or arguments.no_compile)]
-    workers: dict[str, Any] = {
-        text: subprocess.Popen([*command, text], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        for text in compiled
-    }
-    for text, case in cases.items():
-        began = time.perf_counter()
-        with cf.tuning(budget=arguments.budget):
-            make_step(case, cf.fuse)()
-        print(f"{text}: tuned in {time.perf_counter() - began:.0f} s", flush=True)
-    workers = {text: worker for text, worker in workers.items() if worker.stdout.readline()}
+    workers = start_workers([job for job in jobs if job[1] not in REWRITES], arguments)
+    for text, way in jobs:
+        if rewrite := REWRITES.get(way):
+            began = time.perf_counter()
+            with cf.tuning(budget=arguments.budget):
+                make_step(cases[text], arguments.size, rewrite)()
+            print(f"{text} {way}: tuned in {time.perf_counter() - began:.0f} s", flush=True)
+    ready = {job for job, worker in workers.items() if worker.stdout.readline()}
 
-    results: dict[str, dict[str, Times]] = {}
-    for text, case in cases.items():
-        ways = {"eager": (lambda model: model, True), "fused": (cf.fuse, False)}
-        results[text] = {way: measure(make_step(case, *options)) for way, options in ways.items()}
+    results: dict[str, dict[str, Times]] = {text: {} for text in cases}
+    for text, way in jobs:
+        if way in REWRITES:
+            results[text][way] = measure(make_step(cases[text], arguments.size, REWRITES[way]))
+        elif (text, way) in ready and (answer := workers[text, way].communicate("\n")[0]):
+            results[text][way] = json.loads(answer)
         torch.cuda.empty_cache()
-        if text in workers:
-            print(file=workers[text].stdin, flush=True)
-            if answer := workers[text].stdout.readline():
-                results[text]["compiled"] = json.loads(answer)
-        for way, times in results[text].items():
-            print(f"{text:28}{way:9}{times['ms']:8.2f} ms, as one graph{times['graph_ms']:8.3f} ms", flush=True)
-        suite.save(arguments, "cuda", {"tuning_budget_s": arguments.budget, "cases": results})
+        print(f"{text:30}{way:18}", *(f"{k} {v}" for k, v in results[text].get(way, {}).items()), flush=True)
+        facts = {"size": arguments.size, "tuning_budget_s": arguments.budget, "cases": results}
+        suite.save(arguments, DEVICE, facts)
     print(summary(results))
-    for worker in workers.values():
-        worker.wait()
-    if failed := [text for text in compiled if "compiled" not in results[text]]:
+    if failed := [f"{text} {way}" for text, way in jobs if way not in results[text]]:
         raise SystemExit(f"torch.compile failed on {', '.join(failed)}")
 
 

@@ -7,7 +7,7 @@ import pkgutil
 import pytest
 
 import benchmarks
-from benchmarks import chart, layers, suite, targets
+from benchmarks import chart, layers, models, suite, targets
 
 
 @pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(benchmarks.__path__)])
@@ -37,3 +37,13 @@ def test_the_stored_results_can_be_summarised_and_drawn(tmp_path):
     assert "ResNet-50 without its stem" in targets.summary(results["rows"])
     chart.draw(results, tmp_path / "layers.png")
     assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_each_model_target_is_judged_by_its_own_two_figures():
+    results = {models.RESNET: {"stock": {"ms": 30.0}, "patched": {"ms": 31.0}, "fused": {"ms": 15.0}}}
+    lines = [line.split() for line in models.summary(results).splitlines()[1:]]
+    assert [(line[1], line[6], line[9]) for line in lines] == [
+        ("fused", "2.00x", "must"),
+        ("patched", "0.97x", "MISSED"),
+    ]
+    assert models.ways_of("train:efficientnet_b0:128") == ["stock", "patched"]

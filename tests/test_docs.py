@@ -79,16 +79,15 @@ def test_shell_samples(page, tmp_path, monkeypatch):
         if words[0] == "torchrun":  # one of its ranks
             words = ["convfind", *words[5:]] if "torch_convfind" in words else ["python", *words[3:]]
         if words[0] == "convfind":
-            small = ["-n", "1"] if "-n" in words else []
-            assert (
-                cli.main([*words[1:2], *["--no-isolate"] * (words[1] not in ("db", "doctor")), *words[2:], *small]) == 0
-            ), line
+            tunes = words[1] in ("conv", "CBAInfer", "tune", "inspect")
+            quickly = ["--no-isolate"] * tunes + ["-n", "1"] * ("-n" in words)
+            assert cli.main([*words[1:], *quickly]) == 0, line
         elif words[0] == "python":
             assert_takes_its_arguments(words[1:], monkeypatch)
         elif words[0] == "make":
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         elif words[0] == "pytest":
-            assert all((ROOT / word).exists() for word in words[1:] if not word.startswith("-"))
+            assert all((ROOT / word).exists() for word in words[1:] if word.startswith("tests"))
         else:
             assert words[0] in ("export", "pip"), f"nothing checks {line}"
 

@@ -17,7 +17,7 @@ from .check import Trial, WrongResult, seeded_inputs, trials
 from .contest import Contest, Entry, Watch, apart_from_the_program, is_capturable, running
 from .deadline import seconds_until
 from .probe import probe
-from .timing import Stopwatch
+from .timing import Stopwatch, in_turn
 
 _FINALISTS = 3
 _HEAT_SAMPLES, _FINAL_SAMPLES = 2, 7
@@ -64,7 +64,6 @@ def _time(contest: Contest) -> None:
     typical: Callable[[list[float]], float] = min if contest.where.type == "cpu" else statistics.median
 
     def race(runners: Sequence[Entry], samples: int) -> None:
-        """They take turns, so that clock drift treats all alike."""
         make, samplers = stopwatch.sampler_maker(graphs), {}
         for entry in runners:
             if sampler := contest.attempt(entry, make, entry.executable.run):
@@ -74,7 +73,7 @@ def _time(contest: Contest) -> None:
         times: dict[Entry, list[float]] = {entry: [] for entry in runners}
         for lap in range(samples + 1):
             best_us = min((min(times[entry], default=math.inf) for entry in running(runners)), default=math.inf)
-            for entry, sample in samplers.items():
+            for entry, sample in in_turn(list(samplers.items()), lap):
                 has_lost = lap > _HEAT_SAMPLES and min(times[entry], default=0) > max(_LONG_US, _LOST_FACTOR * best_us)
                 if not has_lost and (time_us := contest.attempt(entry, sample)) is not None:
                     times[entry].append(time_us)

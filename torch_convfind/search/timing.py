@@ -6,10 +6,11 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+_T = TypeVar("_T")
 Operands = Sequence[torch.Tensor]
 Function = Callable[..., Any]
 Sampler = Callable[[], float]
@@ -27,6 +28,13 @@ def rough_us(function: Function, operands: Operands) -> float:
         function(*operands)
         return (time.perf_counter() - began) * 1e6
     return _between_events(functools.partial(function, *operands))
+
+
+def in_turn(runners: list[_T], lap: int) -> list[_T]:
+    """Rivals take turns, so that drift treats all alike. Every other lap is reversed, because a GPU at its power limit
+    makes each pay for what ran just before it.
+    """
+    return runners[::-1] if lap % 2 else runners
 
 
 def _between_events(work: Callable[[], Any]) -> float:
@@ -62,10 +70,13 @@ class Stopwatch:
                 self._flush = torch.zeros(l2 // 2, dtype=torch.float32, device=self._device)
 
     def compare(self, functions: Sequence[Function], samples: int = 5, graphs: bool = True) -> list[float]:
-        """The median microseconds a call of each function. They take turns, so that clock drift treats all alike."""
-        samplers = list(map(self.sampler_maker(graphs), functions))
-        rounds = [[sample() for sample in samplers] for _ in range(samples + 1)]
-        return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+        """The median microseconds a call of each function."""
+        samplers = list(enumerate(map(self.sampler_maker(graphs), functions)))
+        times: list[list[float]] = [[] for _ in samplers]
+        for lap in range(samples + 1):
+            for number, sample in in_turn(samplers, lap):
+                times[number].append(sample())
+        return [statistics.median(own[1:]) for own in times]
 
     def sampler_maker(self, graphs: bool = True) -> Callable[[Function], Sampler]:
         """Turns functions into ones that each take a sample, of which the first is a warm-up.

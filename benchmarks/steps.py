@@ -1,0 +1,99 @@
+"""One training or inference step of a torchvision model, and its time and memory."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torchvision
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+Step = Callable[[], Any]
+Times = dict[str, float]
+
+
+class Case(NamedTuple):
+    training: bool
+    model: str
+    batch: int
+    variant: str
+
+    @classmethod
+    def parse(cls, text: str) -> Case:
+        task, model, batch, variant, *extra = *text.split(":"), "", "", ""
+        known = task in ("train", "infer") and model in torchvision.models.list_models(torchvision.models)
+        varies = variant == "" or (task == "train" and variant in ("nchw", "fp32"))
+        if not (known and varies and batch.isdecimal() and int(batch) > 0 and not any(extra)):
+            raise SystemExit(
+                f"{text!r} is not train:MODEL:BATCH[:nchw|:fp32] or infer:MODEL:BATCH of a torchvision model"
+            )
+        return cls(task == "train", model, int(batch), variant)
+
+
+def make_step(case: Case, size: int, rewrite: Callable[[Any], Any] | None, backend: Any = None) -> Step:
+    """`rewrite` is None for stock. With a `backend`, the model is compiled."""
+    torch.manual_seed(0)
+    model = torchvision.models.get_model(case.model).train(case.training)
+    layout = torch.contiguous_format if case.variant else torch.channels_last
+    narrow = DEVICE == "cuda" and case.variant != "fp32"
+    dtype = torch.bfloat16 if narrow and not case.training else torch.float32
+    if not (case.training or rewrite):
+        from torch.fx.experimental.optimization import fuse
+
+        model = fuse(model)
+    model.to(DEVICE, dtype, memory_format=layout)
+    x = torch.randn(case.batch, 3, size, size, device=DEVICE, dtype=dtype).contiguous(memory_format=layout)
+    run = rewrite(model) if rewrite else model
+    if backend:
+        run = torch.compile(run, backend=backend, fullgraph=True, dynamic=False)
+    if not case.training:
+        return torch.no_grad()(lambda: run(x))
+
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=True)
+    labels = torch.randint(1000, (case.batch,), device=DEVICE)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=narrow, cache_enabled=False):
+            loss = torch.nn.functional.cross_entropy(run(x), labels)
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def wall_ms(step: Step, repeats: int) -> float:
+    """The median of three rounds, after one to warm up."""
+    rounds, wait = [], torch.get_device_module(DEVICE).synchronize
+    for count in (3, repeats, repeats, repeats):
+        wait()
+        began = time.perf_counter()
+        for _ in range(count):
+            step()
+        wait()
+        rounds.append((time.perf_counter() - began) * 1e3 / count)
+    return statistics.median(rounds[1:])
+
+
+def graphed(step: Step) -> Step:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        step()
+    return graph.replay
+
+
+def measure(step: Step) -> Times:
+    gc.collect()  # earlier models must not count toward the peak
+    if DEVICE == "cpu":
+        return {"ms": round(wall_ms(step, 3), 3)}
+    plain_ms = wall_ms(step, 10)
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    peak = torch.cuda.max_memory_allocated()
+    graph_ms = wall_ms(graphed(step), max(10, int(100 / plain_ms)))
+    return {"ms": round(plain_ms, 3), "graph_ms": round(graph_ms, 3), "peak_gib": round(peak / 2**30, 3)}
