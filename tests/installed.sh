@@ -13,8 +13,8 @@ if [ "$1" = --share ]; then
     echo "$root"/.venv/lib/*/site-packages > "$(echo "$work"/venv/lib/*/site-packages)/shared.pth"
 else
     "${PYTHON:-python3}" -m venv "$work/venv"
-    case $1 in *://*) url=$1 ;; *) url=file://$(realpath "$1") ;; esac
-    "$work/venv/bin/pip" install --quiet --no-compile "torch_convfind[examples,${CUDA:-cuda13}] @ $url"
+    "$work/venv/bin/pip" install --quiet --no-compile "$1"
+    "$work/venv/bin/pip" install --quiet --no-compile "torch_convfind[examples,${CUDA:-cuda13}]"
 fi
 
 cp "$root/examples/demo.py" "$work"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -35,13 +36,16 @@ def convolve(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor
     return result if bias is None else result.add_(bias.view(-1, *[1] * problem.rank))
 
 
-def both_gradients(y: torch.Tensor, x: torch.Tensor, w: torch.Tensor, geometry: Geometry) -> tuple[torch.Tensor, ...]:
-    """Backward-data and backward-weights in one call, which saves host time and shares stock's layout changes."""
+def all_gradients(
+    y: torch.Tensor, x: torch.Tensor, w: torch.Tensor, geometry: Geometry, wanted: Sequence[bool]
+) -> tuple[torch.Tensor | None, ...]:
+    """Those of the input, weight and bias in one call, which saves host time and shares stock's layout changes."""
     outer, this_thread.in_solver = this_thread.in_solver, True
     try:
-        return convolution_backward(y, x, w, None, *geometry, (True, True, False))[:2]
+        found = convolution_backward(y, x, w, y.shape[1:2] if wanted[2] else None, *geometry, wanted)
     finally:
         this_thread.in_solver = outer
+    return tuple([one if wants else None for one, wants in zip(found, wanted, strict=True)])
 
 
 def _unfused(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -26,12 +27,13 @@ _cudnn_enabled, _mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkl
 class Choice:
     """The solver for one kind of call."""
 
-    __slots__ = ("_run", "_usage", "interim", "is_stock", "problem", "verdict")
+    __slots__ = ("_run", "_usage", "interim", "is_stock", "problem", "shortcut", "verdict")
 
     def __init__(self, decision: choosing.Decision, where: torch.device, usage: Usage) -> None:
         candidate, self.verdict, self.interim = decision
         self.problem, self.is_stock = candidate.problem, self.verdict.solver == STOCK
         self._run, self._usage = candidate.load(where).run, usage
+        self.shortcut: Any = None  # see ops/shortcut.py
 
     def count(self) -> None:
         usage = self._usage

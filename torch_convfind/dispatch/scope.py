@@ -68,6 +68,8 @@ OUTSIDE = Scope()
 class _State:
     def __init__(self) -> None:
         self.scope = OUTSIDE
+        self.generation = 0  # rises whenever a choice is forgotten
+        self.is_overridden = False  # by `enable()`
         self.lock = threading.RLock()  # held through a miss, so that two Finds do not time each other
         self._blocks: list[Selection | Session] = []
         self._blocks_lock = threading.Lock()
@@ -87,6 +89,7 @@ class _State:
             for key, choice in choices.copy().items():
                 if wanted(choice):
                     choices.pop(key, None)
+                    self.generation += 1
 
     def renew_locks(self) -> None:
         """In a forked child, the thread that held one does not exist."""

@@ -11,8 +11,10 @@ from torch import Tensor
 from ..algorithms import aten
 from ..core.problem import Direction, Geometry
 from ..dispatch.cache import Choice, choose
-from ..dispatch.scope import Scope
+from ..dispatch.choosing import is_capturing
+from ..dispatch.scope import Scope, state
 from .eligibility import is_ordinary
+from .shortcut import Shortcut
 from .tail import bias_gradient
 from .tracers import only_inlined
 
@@ -39,8 +41,10 @@ class Convolution(torch.autograd.Function):
         _, _, wants_first, wants_second, *wants_bias = ctx.needs_input_grad
         geometry = problem.geometry
         if problem.direction == "fwd":
-            grads = gradients(grad, first, second, geometry, wants_first, wants_second, scope)
-        elif problem.direction == "bwd_data":  # of w and y
+            wanted = wants_first, wants_second, any(wants_bias)
+            forward = ctx.choice if scope is ctx.scope else None
+            return None, None, *gradients(grad, first, second, geometry, wanted, scope, forward)[: 2 + len(wants_bias)]
+        if problem.direction == "bwd_data":  # of w and y
             grads = (
                 compute("bwd_weights", grad, first, second, geometry, scope) if wants_first else None,
                 compute("fwd", grad, first, second, geometry, scope) if wants_second else None,
@@ -50,8 +54,6 @@ class Convolution(torch.autograd.Function):
                 compute("bwd_data", first, grad, second, geometry, scope) if wants_first else None,
                 compute("fwd", first, grad, second, geometry, scope) if wants_second else None,
             )
-        if wants_bias:
-            return None, None, *grads, bias_gradient(grad) if wants_bias[0] else None
         return None, None, *grads
 
 
@@ -84,19 +86,38 @@ def compute(direction: Direction, x: Tensor, w: Tensor, y: Tensor, geometry: Geo
 
 
 def gradients(
-    grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wants_x: bool, wants_w: bool, scope: Scope
+    grad: Tensor,
+    x: Tensor,
+    w: Tensor,
+    geometry: Geometry,
+    wanted: tuple[bool, bool, bool],
+    scope: Scope,
+    forward: Choice | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of a forward convolution's input and weight, each only if it is wanted."""
-    if wants_x and wants_w and is_ordinary(grad):
-        data = choose("bwd_data", geometry, (), (w, grad), x, scope)
-        weights = choose("bwd_weights", geometry, (), (x, grad), w, scope)
-        if data and weights and not torch.is_grad_enabled():
-            if not (data.is_stock and weights.is_stock):
-                return data.run(w, grad)[0], weights.run(x, grad)[0]
-            data.count()
-            weights.count()
-            return aten.both_gradients(grad, x, w, geometry)
+    """The gradients of a forward convolution's input, weight and bias, each only if it is wanted."""
+    wants_x, wants_w, wants_bias = wanted
+    if not torch.is_grad_enabled() and is_ordinary(grad, x, w):
+        data = choose("bwd_data", geometry, (), (w, grad), x, scope) if wants_x else None
+        weights = choose("bwd_weights", geometry, (), (x, grad), w, scope) if wants_w else None
+        if (data or not wants_x) and (weights or not wants_w):
+            if (data and not data.is_stock) or (weights and not weights.is_stock):
+                grad_x = data.run(w, grad)[0] if data else None
+                grad_w = weights.run(x, grad)[0] if weights else None
+                return grad_x, grad_w, bias_gradient(grad) if wants_bias else None
+            chosen = [choice for choice in (data, weights) if choice]
+            for choice in chosen:
+                choice.count()
+            if forward and _is_settled_on_stock(forward, chosen) and not is_capturing(grad.device):
+                forward.shortcut = Shortcut(forward, scope, grad, (wants_x, wants_w), chosen, gradients)
+            return aten.all_gradients(grad, x, w, geometry, wanted)
     return (
         compute("bwd_data", x, w, grad, geometry, scope) if wants_x else None,
         compute("bwd_weights", x, w, grad, geometry, scope) if wants_w else None,
+        bias_gradient(grad) if wants_bias else None,
     )
+
+
+def _is_settled_on_stock(forward: Choice, backward: list[Choice]) -> bool:
+    if not forward.is_stock or state.is_overridden or any(choice.interim for choice in (forward, *backward)):
+        return False
+    return forward.shortcut is None or forward.shortcut.generation != state.generation

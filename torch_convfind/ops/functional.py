@@ -59,7 +59,11 @@ def _convolve(
         choice = choose("fwd", geometry, () if bias is None else (BIAS,), inputs, None, scope)
         if choice is None:
             return None
-        output = run(choice, scope, *inputs)
+        if (shortcut := choice.shortcut) is not None and shortcut.applies():
+            choice.count()
+            output = shortcut.convolve(scope, *inputs)
+        else:
+            output = run(choice, scope, *inputs)
     return output.squeeze(0) if unbatched else output
 
 

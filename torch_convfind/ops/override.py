@@ -65,6 +65,8 @@ class enable:
         self._was_enabled = bool(_registrations)
         if not _registrations:
             _registrations.append(_register())
+            state.is_overridden = True
+            state.generation += 1  # a shortcut would now reach the dispatcher twice
 
     def __enter__(self) -> None:
         enable()
@@ -80,3 +82,4 @@ def disable() -> None:
     """Undoes `enable()`. Patched models stay patched."""
     while _registrations:
         _registrations.pop()._destroy()
+    state.is_overridden = False
