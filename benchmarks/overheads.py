@@ -1,5 +1,6 @@
-"""What Find costs on a GPU: ResNet-50's first tuning step, a tuned step's peak memory, and a cache hit's host time.
+"""What Find costs: ResNet-50's first tuning step, a tuned step's peak memory, a cache hit's host time, and the import.
 
+Without a GPU, ResNet-50 is left out.
 The first figure means what it says only if TORCH_CONVFIND_CACHE names an empty folder, so by default it is given one.
 """
 
@@ -9,10 +10,11 @@ import contextlib
 import copy
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torchvision
@@ -20,16 +22,15 @@ import torchvision
 import torch_convfind as cf
 
 from . import suite
-
-Step = Callable[[], Any]
+from .steps import DEVICE, Step
 
 
 def seconds(step: Step, repeats: int = 1) -> float:
-    torch.cuda.synchronize()
+    torch.get_device_module(DEVICE).synchronize()
     began = time.perf_counter()
     for _ in range(repeats):
         step()
-    torch.cuda.synchronize()
+    torch.get_device_module(DEVICE).synchronize()
     return (time.perf_counter() - began) / repeats
 
 
@@ -69,10 +70,11 @@ def resnet50() -> dict[str, float]:
 
 
 def host_time(*names: str, exclude: tuple[str, ...] = ()) -> dict[str, float]:
-    """Forward plus backward of a layer so small that the GPU is never waited for."""
-    layout = {"device": "cuda", "dtype": torch.bfloat16, "memory_format": torch.channels_last}
-    stock = torch.nn.Conv2d(64, 64, 3, padding=1, bias=False).to(**layout)  # type: ignore[call-overload]
-    x, grad = (torch.randn(2, 64, 14, 14).to(**layout).requires_grad_() for _ in range(2))  # type: ignore[call-overload]
+    """Forward plus backward of a layer so small that its arithmetic is never waited for."""
+    dtype, channels, size = (torch.bfloat16, 64, 14) if DEVICE == "cuda" else (torch.float32, 2, 2)
+    layout = {"device": DEVICE, "dtype": dtype, "memory_format": torch.channels_last}
+    stock = torch.nn.Conv2d(channels, channels, 3, padding=1, bias=False).to(**layout)
+    x, grad = (torch.randn(2, channels, size, size).to(**layout).requires_grad_() for _ in range(2))
     steps = [
         lambda m=m: torch.autograd.grad(m(x), (x, m.weight), grad) for m in (stock, cf.patch(copy.deepcopy(stock)))
     ]
@@ -84,20 +86,29 @@ def host_time(*names: str, exclude: tuple[str, ...] = ()) -> dict[str, float]:
     return {"stock_us": stock_us, "ours_us": ours_us, "ratio": ours_us / stock_us}
 
 
+def import_time() -> dict[str, float]:
+    """Seconds beyond torch's own import, which must stay under 0.3."""
+    script = (
+        "import time, torch; began = time.perf_counter(); import torch_convfind; print(time.perf_counter() - began)"
+    )
+    return {
+        "seconds": statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3))
+    }
+
+
 MEASUREMENTS: dict[str, Callable[[], dict[str, float]]] = {
-    "resnet50": resnet50,
+    **({"resnet50": resnet50} if DEVICE == "cuda" else {}),
     "hit_on_our_kernels": lambda: host_time(exclude=("aten",)),
     "hit_on_stock": lambda: host_time("aten"),
+    "import": import_time,
 }
 
 
 def main() -> None:
-    parser = suite.parser(__doc__, "overheads")
+    parser = suite.parser(__doc__, "overheads" if DEVICE == "cuda" else "overheads_cpu")
     parser.add_argument("--cache", help="an empty folder to leave the records in")
     parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=list(MEASUREMENTS))
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs a GPU")
     torch.backends.cudnn.benchmark = True
     with contextlib.nullcontext(arguments.cache) if arguments.cache else tempfile.TemporaryDirectory() as cache:
         os.environ["TORCH_CONVFIND_CACHE"] = cache
@@ -106,7 +117,7 @@ def main() -> None:
         for name in arguments.only:
             results[name] = MEASUREMENTS[name]()
             print(name, *(f"{key}={value:.2f}" for key, value in results[name].items()), flush=True)
-            suite.save(arguments, "cuda", results)
+            suite.save(arguments, DEVICE, results)
 
 
 if __name__ == "__main__":
