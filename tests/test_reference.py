@@ -35,7 +35,7 @@ def test_any_cut_gives_stock_values(data):
 def test_no_chunk_of_one_huge_image_is_large():
     for shape in ((1, 2, 32800, 32800), (1, 16, 3, 9000, 9000), (1, 1, 1 << 32), (70000, 4, 32, 32)):
         whole = torch.empty(shape, device="meta")
-        sizes = [whole[box].numel() for box in reference.chunks(shape)]
+        sizes = [whole[box].numel() for box in reference.chunks(shape, whole.device)]
         assert sum(sizes) == whole.numel()
         assert max(sizes) <= reference.CHUNK_ELEMENTS
 

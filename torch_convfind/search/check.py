@@ -91,7 +91,7 @@ class Trial:
         eps = torch.finfo(self.problem.dtype).eps
         allowed = self._allowed + executable.plan.roundings * eps * self._reference.peak
         worst = 0.0
-        for box in chunks(output.shape):
+        for box in chunks(output.shape, output.device):
             expected = self._reference.values[box]
             excess = (output[box] - expected).abs_().sub_(_half_unit(expected, self.problem.dtype))
             if not (largest := float(excess.max())) <= allowed:
@@ -121,7 +121,7 @@ def _half_unit(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _check_statistics(output: torch.Tensor, statistics: torch.Tensor) -> None:
     axes, count = (0, *range(2, output.dim())), output.numel() // output.shape[1]
-    parts = [output[box] for box in chunks(output.shape)]
+    parts = [output[box] for box in chunks(output.shape, output.device)]
     mean = torch.stack([chunk.sum(axes, dtype=torch.float64) for chunk in parts]).sum(0) / count
     power = torch.stack([chunk.double().square().sum(axes) for chunk in parts]).sum(0) / count
     variance = power - mean**2

@@ -14,6 +14,7 @@ from ..core.problem import Problem
 from .deadline import seconds_until
 
 CHUNK_ELEMENTS = 1 << 24
+_CACHED_ELEMENTS = 1 << 18  # a thread; each tap passes over the chunk again, which on the CPU must stay in cache
 Box = tuple[slice, ...]
 # On a GPU, torch's own two take 1/6 from float32, even in float64.
 _EXACT_ACTIVATIONS = ACTIVATIONS | {
@@ -28,11 +29,13 @@ class Reference(NamedTuple):
     peak: float  # the largest magnitude that any step of the epilogue saw
 
 
-def chunks(shape: Sequence[int], elements: int = 0) -> Iterator[Box]:
+def chunks(shape: Sequence[int], device: torch.device, elements: int = 0, least: int = 0) -> Iterator[Box]:
     """Boxes that tile a tensor which stands for so many `elements`. The batch is cut first, and channels never."""
+    cached = max(least, _CACHED_ELEMENTS * torch.get_num_threads())
+    most = min(CHUNK_ELEMENTS, cached) if device.type == "cpu" else CHUNK_ELEMENTS
     left, axes = elements or math.prod(shape), []
     for axis, size in enumerate(shape):
-        step = size if axis == 1 else min(size, max(1, CHUNK_ELEMENTS * size // left))
+        step = size if axis == 1 else min(size, max(1, most * size // left))
         axes.append([slice(start, min(size, start + step)) for start in range(0, size, step)])
         left = max(1, left * step // size)
     return itertools.product(*axes)
@@ -119,7 +122,7 @@ def reference(problem: Problem, inputs: Mapping[str, torch.Tensor], deadline: fl
         return copy.unflatten(-1, (groups, -1))
 
     cut, other = (wide, narrow) if unknown == "wide" else (narrow, wide)
-    for box in chunks(problem.views[cut].shape, max(problem.x.numel, problem.y.numel)):
+    for box in chunks(problem.views[cut].shape, like.device, max(problem.x.numel, problem.y.numel), problem.w.numel):
         seconds_until(deadline)
         boxes = {cut: box, other: _reached(problem, box, problem.views[other].shape, cut == narrow)}
         images = {name: image(name, boxes[name]) for name in "xy"}
