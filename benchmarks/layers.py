@@ -27,7 +27,7 @@ from torch_convfind.search.timing import Stopwatch
 from . import chart, suite, targets
 
 GPU = torch.device("cuda", 0)
-DEFAULT_RUNS = ["bf16-nhwc", "bf16-nchw:depthwise", "fp32-nchw:depthwise"]
+DEFAULT_RUNS = ["bf16-nhwc", "bf16-nchw:depthwise,resnet50,thin,grouped", "fp32-nchw:depthwise", "tf32-nchw:resnet50"]
 
 
 def _time_us(function: Callable[..., Any], *operands: torch.Tensor) -> float:

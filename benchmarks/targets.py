@@ -34,11 +34,19 @@ class Target(NamedTuple):
     aim: float
     keep: Callable[[Row], bool] = lambda row: True
     column: str = "ours_us"
-    mode: str = "bf16-nhwc"
+    mode: str | None = "bf16-nhwc"
 
 
 def _is_stem(row: Row) -> bool:
     return row["name"].startswith("stem")
+
+
+def _is_body(row: Row) -> bool:
+    return not _is_stem(row)
+
+
+def _is_narrow(row: Row) -> bool:
+    return row["family"] in ("thin", "grouped")
 
 
 def _is_trained(row: Row) -> bool:
@@ -46,7 +54,7 @@ def _is_trained(row: Row) -> bool:
 
 
 TARGETS = [
-    Target("ResNet-50 without its stem", "resnet50", weighted, 1.05, 1.15, lambda row: not _is_stem(row)),
+    Target("ResNet-50 without its stem", "resnet50", weighted, 1.05, 1.15, _is_body),
     Target("ResNet-50's stem", "resnet50", geometric, 5, 8, lambda row: _is_stem(row) and _is_trained(row)),
     Target("ResNet-50, Find's choice", "resnet50", weighted, 1.18, 1.32, _is_trained, "choice_us"),
     Target("dense, not transposed", "dense", geometric, 1.0, 1.25, lambda row: not row["transposed"]),
@@ -57,14 +65,19 @@ TARGETS = [
     Target("depthwise 3x3", "depthwise", geometric, 1.4, 1.7, lambda row: row["name"].startswith("3x3")),
     Target("depthwise, NCHW", "depthwise", geometric, 8, 14, mode="bf16-nchw"),
     Target("depthwise, NCHW, fp32", "depthwise", geometric, 4, 7, mode="fp32-nchw"),
-    Target("Find's choice, worst row", None, worst, 1 / 1.03, 1.0, column="choice_us"),
+    Target("transposed, Find's choice", None, geometric, 1.1, 1.5, lambda row: row["transposed"], "choice_us"),
+    Target("batch 1, Find's choice", "batch1", geometric, 1.1, 1.7, column="choice_us"),
+    Target("ResNet-50 in NCHW, Find's choice", "resnet50", weighted, 1.3, 2, _is_body, "choice_us", "bf16-nchw"),
+    Target("the same in TF32", "resnet50", weighted, 1.15, 1.6, _is_body, "choice_us", "tf32-nchw"),
+    Target("thin and grouped, NCHW", None, geometric, 1.7, 3, _is_narrow, "choice_us", "bf16-nchw"),
+    Target("Find's choice, worst row", None, worst, 1 / 1.03, 1.0, column="choice_us", mode=None),
 ]
 
 
 def summary(rows: list[Row]) -> str:
     lines = []
     for t in TARGETS:
-        if kept := [r for r in rows if r["mode"] == t.mode and t.family in (None, r["family"]) and t.keep(r)]:
+        if kept := [r for r in rows if t.mode in (None, r["mode"]) and t.family in (None, r["family"]) and t.keep(r)]:
             speedup, floor = t.average(kept, t.column), t.average(kept, "floor_us")
             verdict = "aim met" if speedup >= t.aim else "must met" if speedup >= t.must else "MISSED"
             lines.append((t.label, len(kept), *(f"{ratio:.2f}x" for ratio in (speedup, t.must, t.aim, floor)), verdict))

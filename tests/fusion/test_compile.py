@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models import resnet
 
 import torch_convfind as cf
+from torch_convfind.algorithms.passes import pool
 from torch_convfind.rewrite import turning
 
 from ..support import only_ours
@@ -85,15 +86,18 @@ def test_any_size_runs_in_one_graph(device, layout):
     assert not graphs.count(*STOCKS, "gelu")
 
 
-def test_the_gpus_passes_keep_masks_and_pools(kernels):
+def test_the_gpus_passes_keep_masks_and_pools(kernels, monkeypatch):
+    monkeypatch.setattr(pool, "applies", lambda *arguments, real=pool.applies: real(*arguments[:2], "cuda"))
     stem = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8, momentum=None), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     model = nn.Sequential(*stem, resnet.BasicBlock(8, 8)).to(kernels, torch.float64, memory_format=torch.channels_last)
     stock, fused = twins(model)
     graphs = compiled(fused, dynamic=True)
     for shape in ((2, 3, 9, 10), (3, 3, 13, 8)):
         assert_agree(stock, fused, image(*shape, device=kernels))
-    assert len(graphs) == 2
-    assert not graphs.count(*STOCKS, *["max_pool"] * (kernels == "cuda"))
+    with torch.no_grad():
+        assert_close(*(model.eval()(image(*shape, device=kernels)) for model in (fused, stock)))
+    assert len(graphs) == 3
+    assert not graphs.count(*STOCKS, "max_pool")
 
 
 @pytest.mark.parametrize("backend", ["inductor", "eager"])
@@ -136,7 +140,7 @@ def test_autocast(device):
 
 
 def test_an_nchw_model_is_turned_once(monkeypatch):
-    monkeypatch.setattr(turning, "pays", lambda x: True)
+    monkeypatch.setattr(turning, "pays", lambda x: turning._on_tensor_cores(x.device, torch.bfloat16, False))
     stock, fused = twins(nn.Sequential(Block(), Block()))
     graphs = compiled(fused)
     assert_agree(stock, fused, image())
