@@ -1,12 +1,15 @@
 """torch.compile keeps what `fuse` finds, and follows what changes afterwards."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -16,8 +19,10 @@ from torchvision.models import resnet
 
 import torch_convfind as cf
 from torch_convfind.algorithms.passes import pool
+from torch_convfind.core.epilogue import ACTIVATIONS
 from torch_convfind.rewrite import turning
 
+from ..harness import HAS_GPU, geometries, seeded
 from ..support import only_ours
 from .compare import Block, assert_agree, image, observe, twins
 from .test_models import SMALL, timm_model, transformers_resnet
@@ -297,3 +302,46 @@ def test_opcheck(device):
     }
     for function, args in ours.items():
         assert set(torch.library.opcheck(function, args).values()) == {"SUCCESS"}
+
+
+@seeded(6, 6)
+@given(data=st.data())
+def test_any_call_agrees_with_stock(data):
+    draw, device = data.draw, "cuda" if HAS_GPU else "cpu"
+    rank, maybe = draw(st.integers(1, 3)), lambda value: value if draw(st.booleans()) else None
+    size, taps, options = draw(geometries(rank, taps=3, stride=2, dilation=2, image=3))
+    c, k, groups = draw(st.sampled_from([(1, 1, 1), (3, 8, 1), (4, 4, 4), (4, 1, 1)]))
+
+    def tensor(*shape):
+        made = torch.randn(shape, device=device, dtype=torch.float64)
+        if len(shape) > 2:
+            made = draw(
+                st.sampled_from([made, made.movedim(1, -1).contiguous().movedim(-1, 1), made[:1].expand(shape)])
+            )
+        return made.requires_grad_(draw(st.booleans()))
+
+    x, w, bias = tensor(2, c, *size), tensor(k, c // groups, *taps), maybe(tensor(k))
+    conv = functools.partial(getattr(F, f"conv{rank}d"), groups=groups, **options)
+    residual, gamma, beta = maybe(tensor(*conv(x, w).shape)), maybe(tensor(k)), maybe(tensor(k))
+    training, name = draw(st.sampled_from([None, False, True])), draw(st.sampled_from(["identity", "relu", "silu"]))
+    options |= {"groups": groups, "activation": name}
+
+    def stock(x, w, bias, residual, *norm):
+        y = conv(x, w, bias)
+        y = y if training is None else F.batch_norm(y, *norm, training)
+        return ACTIVATIONS[name](y if residual is None else y + residual)
+
+    def ours(x, w, bias, residual, *norm):
+        if training is None:
+            return cf.conv_bias_act(x, w, bias, residual=residual, **options)
+        return cf.conv_bn_act(x, w, *norm, training, bias=bias, residual=residual, **options)
+
+    torch.compiler.reset()
+    results = []
+    for function in (torch.compile(ours, fullgraph=True, backend="aot_eager", dynamic=draw(st.booleans())), stock):
+        running = [torch.full((k,), value, device=device, dtype=torch.float64) for value in (0.1, 0.9)]
+        y = function(x, w, bias, residual, *running, gamma, beta)
+        leaves = [one for one in (x, w, bias, residual, gamma, beta) if one is not None and one.requires_grad]
+        grads = y.requires_grad and torch.autograd.grad(y.sin().sum(), leaves, materialize_grads=True)
+        results.append((y, running, grads))
+    assert_close(*results, rtol=1e-6, atol=1e-6)
