@@ -1,4 +1,4 @@
-"""Draws docs/layers.png from stored results: ours, cuDNN and the floor for each bf16 channels-last layer."""
+"""Draws stored results: ours, cuDNN and the floor for each bf16 channels-last layer, and each family's average."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from matplotlib.ticker import ScalarFormatter
 from torch_convfind.core.problem import DIRECTIONS
 
 from .suite import FOLDER
+from .targets import TARGETS
 
 STYLES: dict[str, dict[str, Any]] = {
     "floor_us": {"label": "roofline floor", "marker": "|", "color": "black", "s": 70},
@@ -20,6 +21,14 @@ STYLES: dict[str, dict[str, Any]] = {
     "ours_us": {"label": "our kernels", "marker": "o", "color": "#1a73e8", "s": 26},
 }
 WIN, LOSS = "#1a73e8", "#d93025"
+HEADLINES = {
+    "ResNet-50, Find's choice": "ResNet-50, all layers",
+    "dense, not transposed": "other dense layers",
+    "grouped": "grouped",
+    "thin": "thin",
+    "depthwise": "depthwise",
+    "ResNet-50's stem": "ResNet-50's stem",
+}
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
@@ -48,9 +57,26 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def draw_headline(results: dict[str, Any], path: Path) -> None:
+    by_label = {target.label: target for target in TARGETS}
+    shown = {name: by_label[label] for label, name in HEADLINES.items() if by_label[label].rows_among(results["rows"])}
+    speedups = [target.average(target.rows_among(results["rows"]), target.column) for target in shown.values()]
+    figure = Figure(figsize=(7.5, 2.6), layout="constrained")
+    panel = figure.subplots()
+    panel.bar_label(panel.barh(list(shown), speedups, 0.65, color=WIN), fmt="{:.2f}x", padding=4)
+    panel.axvline(1, color="black", linewidth=1)
+    panel.set(title=f"Speed over cuDNN (the line): {results['hardware']}, bf16 channels-last", xticks=[])
+    panel.margins(x=0.1)
+    panel.spines[:].set_visible(False)
+    panel.tick_params(left=False)
+    figure.savefig(path, dpi=100)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=FOLDER / "results" / "layers.json")
-    parser.add_argument("--out", type=Path, default=FOLDER.parent / "docs" / "layers.png")
+    parser.add_argument("--out", type=Path, default=FOLDER.parent / "docs", help="the folder for the two pictures")
     arguments = parser.parse_args()
-    draw(json.loads(arguments.results.read_text()), arguments.out)
+    stored = json.loads(arguments.results.read_text())
+    draw(stored, arguments.out / "layers.png")
+    draw_headline(stored, arguments.out / "headline.png")

@@ -36,6 +36,11 @@ class Target(NamedTuple):
     column: str = "ours_us"
     mode: str | None = "bf16-nhwc"
 
+    def rows_among(self, rows: list[Row]) -> list[Row]:
+        return [
+            r for r in rows if self.mode in (None, r["mode"]) and self.family in (None, r["family"]) and self.keep(r)
+        ]
+
 
 def _is_stem(row: Row) -> bool:
     return row["name"].startswith("stem")
@@ -77,7 +82,7 @@ TARGETS = [
 def summary(rows: list[Row]) -> str:
     lines = []
     for t in TARGETS:
-        if kept := [r for r in rows if t.mode in (None, r["mode"]) and t.family in (None, r["family"]) and t.keep(r)]:
+        if kept := t.rows_among(rows):
             speedup, floor = t.average(kept, t.column), t.average(kept, "floor_us")
             verdict = "aim met" if speedup >= t.aim else "must met" if speedup >= t.must else "MISSED"
             lines.append((t.label, len(kept), *(f"{ratio:.2f}x" for ratio in (speedup, t.must, t.aim, floor)), verdict))

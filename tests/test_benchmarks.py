@@ -35,8 +35,9 @@ def test_averages():
 def test_the_stored_results_can_be_summarised_and_drawn(tmp_path):
     results = json.loads((suite.FOLDER / "results" / "layers.json").read_text())
     assert "ResNet-50 without its stem" in targets.summary(results["rows"])
-    chart.draw(results, tmp_path / "layers.png")
-    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+    for draw in (chart.draw, chart.draw_headline):
+        draw(results, path := tmp_path / f"{draw.__name__}.png")
+        assert path.read_bytes().startswith(b"\x89PNG")
 
 
 def test_each_model_target_is_judged_by_its_own_two_figures():

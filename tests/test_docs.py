@@ -1,6 +1,7 @@
 """The manual's samples run, and its links lead somewhere."""
 
 import argparse
+import functools
 import json
 import re
 import runpy
@@ -31,6 +32,7 @@ def samples(page, language):
 def test_python_samples(page, tmp_path, monkeypatch):
     """Each page is one program. It may assume a model, a batch and a loss."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))  # Inductor is slow
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Flatten())
     names = {
         "model": model,
