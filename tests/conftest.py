@@ -3,7 +3,7 @@ import torch
 
 from torch_convfind.algorithms import registry
 
-from .support import forget
+from .support import forget, forget_calls
 
 
 def pytest_collection_modifyitems(items):
@@ -21,8 +21,10 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _independent():
+    """A report that earlier tests had filled to its limit would drop rows in the middle of this one."""
     torch.manual_seed(0)
+    forget_calls()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

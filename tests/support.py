@@ -22,11 +22,16 @@ from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search.entrants import result_of
 
 
+def forget_calls():
+    state.forget_choices()
+    reporting.usages.clear()
+
+
 def forget():
     """Drops what this process remembers, and leaves what is on disk."""
-    state.forget_choices()
+    forget_calls()
     foresight.stop()
-    for memory in (reporting.usages, store._found_here, choosing._checked, files._warned):
+    for memory in (store._found_here, choosing._checked, files._warned):
         memory.clear()
 
 

@@ -92,7 +92,7 @@ def assert_unchanged(model, device, *args, **kwargs):
         assert sum(row.calls for row in cf.report()) > calls
         for got, wanted in zip(results, expected, strict=True):
             # A gradient that is zero in theory, such as that of a bias before a BatchNorm, is all rounding error.
-            floor = 1e-10 * max((float(one.double().norm()) for one in wanted), default=0)
+            floor = 1e-10 * max((one.double().norm().item() for one in wanted), default=0)
             for place, (one, right) in enumerate(zip(got, wanted, strict=True)):
                 assert (one.double() - right.double()).norm() <= 1e-6 * right.double().norm() + floor, place
     return cf.fusions(models[1])
