@@ -123,7 +123,8 @@ def test_conv_bias_act(device, residual_shape):
     with only_ours(*ALL):
         ours = with_gradients(lambda x, w, b, r=None: cf.conv_bias_act(x, w, b, residual=r), *tensors)
     assert_close(ours, with_gradients(lambda x, w, b, r=0: F.relu(F.conv2d(x, w, b) + r), *tensors))
-    assert any(row.problem.has("relu") for row in cf.report())
+    broadcasts = residual_shape == (4, 1, 1)
+    assert any(row.problem.has("relu") for row in cf.report()) != broadcasts
 
 
 X, W = torch.ones(2, 4, 5, 5), torch.ones(6, 4, 3, 3)
