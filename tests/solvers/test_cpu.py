@@ -44,8 +44,9 @@ def _small_tasks(monkeypatch):
         configs = owner.configs
         monkeypatch.setattr(owner, "configs", lambda *args: [*configs(*args), *extra])
 
-    for solver in (direct.CpuDense, direct.CpuGrouped, direct.CpuDepthwise):
+    for solver in (direct.CpuDense, direct.CpuGrouped):
         extend(solver, [{"pixels": 12, "channels": 16, "depth": 8}])
+    extend(direct.CpuDepthwise, [{"pixels": 12, "channels": 16, "in_place": in_place} for in_place in (0, 1)])
     small = {"tiles": 2, "sources": 8, "targets": 16}
     extend(winograd, [{"tile": 4, "stored": 0, **small}, {"tile": 2, "stored": 1, **small}])
     parts = blocked.Shape.parts
@@ -57,7 +58,7 @@ def problems(draw, solver, **fixed):
     image, taps, options = draw(geometries(image=20))
     groups, c, k = 1, draw(st.integers(2, 40)), draw(st.integers(1, 40))
     if solver == "cpu_depthwise":
-        groups, c, k = draw(st.integers(1, 40)), 1, 1
+        groups, c, k = draw(st.integers(1, 40) | st.sampled_from([16, 24, 48])), 1, 1
     elif solver == "cpu_grouped" or (solver == "winograd" and draw(st.booleans())):
         groups, c, k = draw(st.integers(2, 6)), *draw(st.permutations([draw(st.integers(n, 17)) for n in (1, 2)]))
     if solver == "winograd":
@@ -73,7 +74,8 @@ def problems(draw, solver, **fixed):
 
 
 def typical(solver, batch=3, side=15, **options):
-    channels, groups = {"cpu_grouped": (48, 4), "cpu_depthwise": (44, 44)}.get(solver, (36, 1))
+    depthwise = (48, 48) if options.get("channels_last") else (44, 44)  # whole vectors are used in place
+    channels, groups = {"cpu_grouped": (48, 4), "cpu_depthwise": depthwise}.get(solver, (36, 1))
     weight = (channels, channels // groups, 3, 3)
     return Problem.create((batch, channels, side, side), weight, padding=1, groups=groups, device="cpu", **options)
 
@@ -111,6 +113,26 @@ def test_epilogue(solver, dtype, index):
     verify(solver, typical(solver, batch=2, side=9, dtype=dtype, **options), -1)
 
 
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_depthwise_epilogue_in_place(epilogue, dtype):
+    verify("cpu_depthwise", typical("cpu_depthwise", 2, 9, dtype=dtype, channels_last=True, epilogue=epilogue), 0)
+
+
+@EACH_DIRECTION
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(17, 1, 1), (9, 2, 3), (8, 4, 6), (16, 2, 1)])
+def test_depthwise_filter_rows_of_several_strips(direction, taps, stride, dilation):
+    options = {"stride": stride, "dilation": dilation, "padding": (1, 11), "groups": 16, "channels_last": True}
+    problem = Problem.create((2, 16, 9, 61), (16, 1, 2, taps), direction=direction, device="cpu", **options)
+    for pick in (0, 1, -1):
+        verify("cpu_depthwise", problem, pick)
+
+
+@EACH_DIRECTION
+def test_depthwise_images_large_enough_to_be_prefetched(direction):
+    options = {"stride": 2, "padding": 1, "groups": 32, "channels_last": True, "direction": direction}
+    verify("cpu_depthwise", Problem.create((2, 32, 171, 171), (32, 1, 3, 3), device="cpu", **options), 0)
+
+
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_activation(kind, dtype):
     ops = ["bias", batch_norm(1e-3, fp32=dtype != torch.float64), "residual", Op(kind, ARGUMENTS.get(kind, ()))]
@@ -137,8 +159,10 @@ def threads():
 
 @EACH_SOLVER
 @EACH_DIRECTION
-def test_the_bits_do_not_depend_on_the_thread_count(solver, direction, threads):
-    problem = typical(solver, 4, 30, direction=direction, epilogue=["statistics"] * (direction == "fwd"))
+@LAYOUTS
+def test_the_bits_do_not_depend_on_the_thread_count(solver, direction, channels_last, threads):
+    epilogue = ["statistics"] * (direction == "fwd")
+    problem = typical(solver, 4, 30, direction=direction, channels_last=channels_last, epilogue=epilogue)
     results = []
     for count in (1, 2, 5):
         threads(count)

@@ -1,6 +1,7 @@
 // The kernels of one build. See vector.h for what the including file declares first.
 #pragma once
 
+#include "cpu/blocked/depthwise.h"
 #include "cpu/blocked/direct.h"
 #include "cpu/blocked/pass_loops.h"
 #include "cpu/blocked/winograd.h"
@@ -13,6 +14,7 @@ void untyped(const void* params, int threads) {
 }
 
 constexpr NamedKernel kKernels[] = {
+    {"blocked_depthwise", {untyped<BlockedParams, depthwise>, sizeof(BlockedParams)}},
     {"blocked_direct", {untyped<BlockedParams, direct>, sizeof(BlockedParams)}},
     {"blocked_winograd2", {untyped<BlockedParams, winograd<2>>, sizeof(BlockedParams)}},
     {"blocked_winograd4", {untyped<BlockedParams, winograd<4>>, sizeof(BlockedParams)}},

@@ -1,4 +1,4 @@
-// Dense, few-channel, grouped and depthwise convolution by the definition, in all three directions.
+// Dense, few-channel and grouped convolution by the definition, in all three directions.
 //
 // A task stages a box of the source, a block of channels at a time, and multiplies it into a staged box of the target.
 // The order of every sum follows from the tiling alone, so the bits do not depend on the number of threads.
@@ -42,20 +42,20 @@ inline void convolve(const BlockedParams& p, int threads) {
     for (int begin = sources.begin; begin < sources.end; begin += p.sources) {
       const Range block = sources.within({begin, begin + p.sources});
       gather(p.source(), window.source_of(box), block, source);
-      for_panels(p, tiling, slice, block, [&](const Panel& panel) {
+      for_panels(tiling, slice, block, [&](const Panel& panel) {
         const int* first = pixels.starts.data();
         const int v = (panel.target - slice.begin) / kLanes, skipped = panel.present.begin - panel.sources.begin;
-        const int channel = p.lanewise ? 0 : panel.present.begin - begin, listed = p.lanewise ? 1 : p.sources;
+        const int channel = panel.present.begin - begin;
         int earlier = 0;  // taps of the phases before this one
         for (const Phase& h : window.down.phases) {
           for (const Phase& w : window.across.phases) {
             const int taps = h.taps * w.taps;
             Real* b = filters.vector(panel.target / kLanes) + (earlier * p.reach + skipped * taps) * kLanes;
-            multiply({source.vector(p.lanewise ? v : 0), pixels.in_source.data() + *first,
-                      window.taps.data() + earlier * listed + channel * taps, pixels.in_target.data() + *first,
+            multiply({source.data, pixels.in_source.data() + *first,
+                      window.taps.data() + earlier * p.sources + channel * taps, pixels.in_target.data() + *first,
                       first[1] - *first, panel.present.size() * taps, Block{b, filters.plane},
                       Block{sums.vector(v), plane}, skipped > 0},
-                     panel.vectors, p.lanewise);
+                     panel.vectors);
             earlier += taps, ++first;
           }
         }
@@ -88,16 +88,16 @@ inline void correlate(const BlockedParams& p, int threads) {
       const int* pixels = window.pixels_of(box).in_source.data();
       gather(p.x, window.source_of(box), task.block, x);
       gather(p.y, box, task.slice, y);
-      for_panels(p, tiling, task.slice, task.block, [&](const Panel& panel) {
+      for_panels(tiling, task.slice, task.block, [&](const Panel& panel) {
         const int v = (panel.target - task.slice.begin) / kLanes;
-        const int channel = p.lanewise ? 0 : panel.present.begin - task.block.begin;
-        multiply({x.vector(p.lanewise ? v : 0), window.taps.data() + channel * p.taps(), pixels, places.data(),
-                  panel.present.size() * p.taps(), box.pixels(), Block{y.vector(v), plane},
-                  Block{sums.vector(v), sums_plane}, box_index > task.first_box},
-                 panel.vectors, p.lanewise);
+        const int channel = panel.present.begin - task.block.begin;
+        multiply(
+            {x.data, window.taps.data() + channel * p.taps(), pixels, places.data(), panel.present.size() * p.taps(),
+             box.pixels(), Block{y.vector(v), plane}, Block{sums.vector(v), sums_plane}, box_index > task.first_box},
+            panel.vectors);
       });
     }
-    for_panels(p, tiling, task.slice, task.block, [&](const Panel& panel) {
+    for_panels(tiling, task.slice, task.block, [&](const Panel& panel) {
       for (int target = panel.target; target < panel.target + panel.vectors * kLanes; target += kLanes)
         gradient.deliver(task.part, target, panel.present, sums.vector((target - task.slice.begin) / kLanes));
     });

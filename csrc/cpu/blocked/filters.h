@@ -14,13 +14,9 @@ struct Panel {
 };
 
 template <class Body>
-void for_panels(const BlockedParams& p, const Tiling& tiling, Range slice, Range block, const Body& body) {
+void for_panels(const Tiling& tiling, Range slice, Range block, const Body& body) {
   for (int target = slice.begin, vectors; target < slice.end; target += vectors * kLanes) {
     vectors = 1;
-    if (p.lanewise) {
-      body(Panel{target, 1, {target, target + 1}, {target, target + 1}});
-      continue;
-    }
     const Range sources = tiling.sources_of({target, target + kLanes}), present = sources.within(block);
     if (target + kLanes < slice.end) {
       const Range next = tiling.sources_of({target + kLanes, target + 2 * kLanes});

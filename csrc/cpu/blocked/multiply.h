@@ -2,9 +2,9 @@
 //
 //   out[places[row]] = sum over i < depth of a[rows[row] + steps[i]] * b[i]
 //
-// `out` and `b` are one or two vectors wide. A value of `a` is broadcast, or if `lanewise` is a vector itself. Forward,
-// rows are pixels and steps are channels and taps; backward-weights exchanges the two tables. So strides, dilation and
-// filter sizes need no code of their own, and a block of rows may run across lines and images.
+// `out` and `b` are one or two vectors wide, and a value of `a` is broadcast. Forward, rows are pixels and steps are
+// channels and taps; backward-weights exchanges the two tables. So strides, dilation and filter sizes need no code of
+// their own, and a block of rows may run across lines and images.
 #pragma once
 
 #include "cpu/blocked/staging.h"
@@ -20,7 +20,7 @@ struct Product {
 };
 
 // Rows past the end repeat the last one.
-template <int Rows, int Vectors, bool Lanewise>
+template <int Rows, int Vectors>
 [[gnu::always_inline]] inline void multiply_block(const Product& p, int first, int last) {
   const Real* a[Rows];
   for (int i = 0; i < Rows; ++i) {
@@ -35,7 +35,7 @@ template <int Rows, int Vectors, bool Lanewise>
     Vector right[Vectors];
     for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * plane);
     for (int i = 0; i < Rows; ++i) {
-      const Vector left = Lanewise ? load(a[i] + offset) : broadcast(a[i][offset]);
+      const Vector left = broadcast(a[i][offset]);
       for (int v = 0; v < Vectors; ++v) sums[i][v] += left * right[v];
     }
   }
@@ -51,19 +51,17 @@ template <int Rows, int Vectors, bool Lanewise>
 }
 
 // Sixteen registers hold 6 x 2 sums. A single vector is bound by its loads, and nine sums hide their latency.
-template <int Vectors, bool Lanewise>
+template <int Vectors>
 [[gnu::noinline]] void multiply_rows(const Product& p) {
   constexpr int kRows = Vectors == 2 ? 6 : 9, kFewRows = 4;
   int first = 0;
   // Two short blocks beat a whole one and a nearly empty one.
   for (; p.count - first >= kRows && (Vectors == 1 || p.count - first != 2 * kFewRows); first += kRows)
-    multiply_block<kRows, Vectors, Lanewise>(p, first, first + kRows - 1);
-  for (; first < p.count; first += kFewRows) multiply_block<kFewRows, Vectors, Lanewise>(p, first, p.count - 1);
+    multiply_block<kRows, Vectors>(p, first, first + kRows - 1);
+  for (; first < p.count; first += kFewRows) multiply_block<kFewRows, Vectors>(p, first, p.count - 1);
 }
 
-inline void multiply(const Product& p, int vectors, bool lanewise = false) {
-  lanewise ? multiply_rows<1, true>(p) : vectors == 2 ? multiply_rows<2, false>(p) : multiply_rows<1, false>(p);
-}
+inline void multiply(const Product& p, int vectors) { vectors == 2 ? multiply_rows<2>(p) : multiply_rows<1>(p); }
 
 // 0, 1, 2 ... vectors: the table of rows that lie side by side.
 inline std::vector<int> consecutive(int count) {

@@ -16,12 +16,8 @@ class Output {
   // `spare` is as large as `sums` if there is a residual.
   [[gnu::noinline]] void write(i64 box_index, const Box& box, Range channels, Block sums, Real* spare) const {
     const EpilogueParams& e = p_.epilogue;
-    const Block residual{spare, sums.plane};
-    if (e.residual) {
-      Tensor tensor = p_.target();
-      tensor.data = const_cast<void*>(e.residual);
-      gather(tensor, box, channels, residual);
-    }
+    const Block staged{spare, sums.plane};
+    if (e.residual) gather(residual(), box, channels, staged);
     const int count = box.pixels() * kLanes;
     for (int v = 0, c = channels.begin; c < channels.end; ++v, c += kLanes) {
       Real* values = sums.vector(v);
@@ -30,14 +26,36 @@ class Output {
         for (int i = 0; i < count; i += kLanes) store(values + i, load(values + i) * scale + shift);
       }
       if (e.residual) {
-        const Real* other = residual.vector(v);
+        const Real* other = staged.vector(v);
         for (int i = 0; i < count; i += kLanes) store(values + i, load(values + i) + load(other + i));
       }
       activate_all(p_.activation, values, count, Real(e.a), Real(e.b));
-      if (e.statistics)
-        measure(values, box.pixels(), reinterpret_cast<Real*>(e.statistics) + box_index * 2 * channels_ + c);
+      if (e.statistics) measure(values, box.pixels(), kLanes, 0, partial_statistics(box_index) + c);
     }
     scatter(p_.target(), box, channels, sums);
+  }
+
+  // The same for a row of a box, which a kernel has written to an output that `has_whole_vectors` after `earlier` rows.
+  [[gnu::noinline]] void apply_in_place(i64 box_index, const Box& line, int earlier, Range channels) const {
+    const EpilogueParams& e = p_.epilogue;
+    const Grid grid(p_.target(), channels);
+    const i64 first = grid.at(line.first[0], line.first[1], line.first[2]);
+    const int count = channels.size(), pixels = line.sizes[2];
+    for (int i = 0; i < pixels && (!affine_.empty() || e.residual || p_.activation != IDENTITY); ++i) {
+      const i64 at = first + i * grid.column;
+      Real* values = grid.data + at;
+      if (!affine_.empty()) {
+        const Real *scale = &affine_[channels.begin], *shift = scale + channels_;
+        for (int c = 0; c < count; c += kLanes) store(values + c, load(values + c) * load(scale + c) + load(shift + c));
+      }
+      if (e.residual) {
+        const Real* other = static_cast<const Real*>(e.residual) + channels.begin + at;
+        for (int c = 0; c < count; c += kLanes) store(values + c, load(values + c) + load(other + c));
+      }
+      activate_all(p_.activation, values, count, Real(e.a), Real(e.b));
+    }
+    for (int c = 0; c < count && e.statistics; c += kLanes)
+      measure(grid.data + first + c, pixels, grid.column, earlier, partial_statistics(box_index) + channels.begin + c);
   }
 
   void finish() const {
@@ -45,22 +63,39 @@ class Output {
   }
 
  private:
+  Tensor residual() const {
+    Tensor tensor = p_.target();
+    tensor.data = const_cast<void*>(p_.epilogue.residual);
+    return tensor;
+  }
+
   template <class Term>
-  static Vector total(const Real* values, int pixels, const Term& term) {
+  static Vector total(const Real* values, int pixels, i64 step, const Term& term) {
     Vector sums[4] = {};
     int i = 0;
     for (; i + 4 <= pixels; i += 4) {
-      for (int j = 0; j < 4; ++j) sums[j] += term(load(values + (i + j) * kLanes));
+      for (int j = 0; j < 4; ++j) sums[j] += term(load(values + (i + j) * step));
     }
-    for (; i < pixels; ++i) sums[0] += term(load(values + i * kLanes));
+    for (; i < pixels; ++i) sums[0] += term(load(values + i * step));
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
-  // Deviations are taken from the box's own mean, so that a large mean costs the variance no digits.
-  void measure(const Real* values, int pixels, Real* partial) const {
-    const Vector mean = total(values, pixels, [=](Vector v) { return v; }) / Real(pixels);
-    store(partial, mean);
-    store(partial + channels_, total(values, pixels, [mean](Vector v) { return (v - mean) * (v - mean); }));
+  Real* partial_statistics(i64 box_index) const {
+    return reinterpret_cast<Real*>(p_.epilogue.statistics) + box_index * 2 * channels_;
+  }
+
+  // Merges the pixels' statistics into those of `earlier` sets of as many. Deviations are taken from the pixels' own
+  // mean, so that a large mean costs the variance no digits.
+  [[gnu::always_inline]] void measure(const Real* values, int pixels, i64 step, int earlier, Real* partial) const {
+    Vector mean = total(values, pixels, step, [=](Vector v) { return v; }) / Real(pixels);
+    Vector deviations = total(values, pixels, step, [mean](Vector v) { return (v - mean) * (v - mean); });
+    if (earlier) {
+      const Real share = 1 / Real(earlier + 1);
+      const Vector gap = mean - load(partial);
+      mean = load(partial) + gap * share;
+      deviations += load(partial + channels_) + gap * gap * (Real(earlier) * pixels * share);
+    }
+    store(partial, mean), store(partial + channels_, deviations);
   }
 
   const BlockedParams& p_;

@@ -53,7 +53,7 @@ Window::Window(const BlockedParams& p, int lanes, int (*plane_for)(int))
     : down(p, 0), across(p, 1), plane(plane_for(p.box[0] * down.extent * across.extent)), p_(p) {
   for (const Phase& h : down.phases) {
     for (const Phase& w : across.phases) {
-      for (int c = 0; c < (p.lanewise ? 1 : p.sources); ++c) {
+      for (int c = 0; c < p.sources; ++c) {
         for (int r = 0; r < h.taps; ++r) {
           const int line = c / lanes * plane + c % lanes + (h.first_offset + r * h.offset_step) * across.extent * lanes;
           for (int s = 0; s < w.taps; ++s) taps.push_back(line + (w.first_offset + s * w.offset_step) * lanes);

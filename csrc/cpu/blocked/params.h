@@ -5,12 +5,12 @@
 #pragma once
 
 #include <algorithm>
-
 #include <numeric>
 #include <vector>
 
 #include "common/epilogue.cuh"
 #include "cpu/blocked/arena.h"
+#include "cpu/blocked/runs.h"
 #include "cpu/dtype.h"
 #include "cpu/kernels.h"
 #include "cpu/passes.h"
@@ -36,6 +36,7 @@ struct BlockedParams {
   int reach;      // the most source channels that any vector of target channels depends on
   int parts;      // of the sum in backward-weights
   int lanewise;   // each target channel depends on the source channel of the same number alone
+  int in_place;   // depthwise: images are not staged if their layout allows it
   void* filters;  // scratch: packed filters, or the partial sums of their gradient
   EpilogueParams epilogue;
   void* statistics;
@@ -58,6 +59,8 @@ struct Box {
   int first[3], sizes[3];
   int pixels() const { return sizes[0] * sizes[1] * sizes[2]; }
 };
+
+inline Range range_of(const Box& box, int axis) { return {box.first[axis], box.first[axis] + box.sizes[axis]}; }
 
 // How the target is cut into boxes, and its channels into slices.
 class Tiling {

@@ -16,6 +16,35 @@ struct Block {
   Real* vector(int index) const { return data + i64(index) * plane; }
 };
 
+// Whether vectors of channels can be loaded and stored where they lie.
+inline bool has_whole_vectors(const Tensor& t) {
+  return t.dtype == kDtype && t.strides[1] == 1 && t.sizes[1] % kLanes == 0;
+}
+
+// Finds the vectors of some channels by the image's own coordinates: in such a tensor, or in a block that holds a box.
+struct Grid {
+  Real* data;
+  i64 image, row, column, vector, origin;
+
+  Grid(const Tensor& t, Range channels)
+      : data(static_cast<Real*>(t.data) + channels.begin),
+        image(t.strides[0]),
+        row(t.strides[2]),
+        column(t.strides[3]),
+        vector(kLanes),
+        origin(0) {}
+
+  Grid(Block block, const Box& box)
+      : data(block.data),
+        image(box.sizes[1] * box.sizes[2] * kLanes),
+        row(box.sizes[2] * kLanes),
+        column(kLanes),
+        vector(block.plane),
+        origin(box.first[0] * image + box.first[1] * row + box.first[2] * column) {}
+
+  i64 at(int n, int h, int w) const { return n * image + h * row + w * column - origin; }
+};
+
 // Three nested loops over pixels and one over channels, with the strides of both sides.
 struct Transfer {
   struct Loop {
@@ -153,8 +182,6 @@ inline Transfer transfer_of(const Tensor& t, const Box& box, Range rows, Range c
       t.strides[1],
       {{box.sizes[0], t.strides[0], image}, {rows.size(), t.strides[2], row}, {columns.size(), t.strides[3], kLanes}}};
 }
-
-inline Range range_of(const Box& box, int axis) { return {box.first[axis], box.first[axis] + box.sizes[axis]}; }
 
 // Fills a block with a box of an image, and with zeros where the box lies outside it.
 [[gnu::noinline]] inline void gather(const Tensor& t, const Box& box, Range channels, Block block) {

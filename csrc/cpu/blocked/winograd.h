@@ -176,7 +176,7 @@ inline void convolve_tiles(const BlockedParams& p, const Transforms& f, int thre
     for (int begin = sources.begin; begin < sources.end; begin += p.sources) {
       const Range block = sources.within({begin, begin + p.sources});
       stage_tiles(p, f, false, box, block, {staged(memory), layout.staged_plane}, transformed(memory), layout.source);
-      for_panels(p, tiling, slice, block, [&](const Panel& panel) {
+      for_panels(tiling, slice, block, [&](const Panel& panel) {
         const int v = (panel.target - slice.begin) / kLanes, skipped = panel.present.begin - panel.sources.begin;
         Real* filters = p.filters ? stored.vector(panel.target / kLanes) + skipped * kLanes : fresh(memory);
         for (int i = 0; i < panel.vectors && !p.filters; ++i)
@@ -221,7 +221,7 @@ inline void correlate_tiles(const BlockedParams& p, const Transforms& f, int thr
       stage_tiles(p, f, false, box, task.block, {staged(memory), layout.staged_plane}, x(memory), layout.source);
       stage_tiles(p, f, true, box, task.slice, {staged(memory), layout.staged_plane}, y(memory), of_y);
       for (int i = 0; i < positions; ++i) {
-        for_panels(p, tiling, task.slice, task.block, [&](const Panel& panel) {
+        for_panels(tiling, task.slice, task.block, [&](const Panel& panel) {
           const int v = (panel.target - task.slice.begin) / kLanes;
           multiply(
               {x(memory) + i * layout.source.position, layout.channels.data() + panel.present.begin - task.block.begin,
@@ -233,7 +233,7 @@ inline void correlate_tiles(const BlockedParams& p, const Transforms& f, int thr
         });
       }
     }
-    for_panels(p, tiling, task.slice, task.block, [&](const Panel& panel) {
+    for_panels(tiling, task.slice, task.block, [&](const Panel& panel) {
       for (int target = panel.target; target < panel.target + panel.vectors * kLanes; target += kLanes) {
         const Real* from = sums(memory) + (target - task.slice.begin) / kLanes * of_sums.plane;
         f.filter_gradient(from, of_sums.position, panel.present.size(), taps(memory));

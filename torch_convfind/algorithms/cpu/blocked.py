@@ -165,7 +165,16 @@ def kernel_name(kernel: str, dtype: torch.dtype) -> str:
     return f"{kernel}_{'fp64' if dtype == torch.float64 else 'fp32'}"
 
 
-def plan(kernel: str, shape: Shape, box: Box, sources: int, targets: int, parts: int, filter_values: int) -> Plan:
+def plan(
+    kernel: str,
+    shape: Shape,
+    box: Box,
+    sources: int,
+    targets: int,
+    parts: int,
+    filter_values: int,
+    in_place: bool = False,
+) -> Plan:
     """`filter_values` is what one target channel needs of scratch in forward and backward-data."""
     problem, g, channels = shape.problem, shape.problem.geometry, round_up(shape.target.shape[1], LANES)
     if problem.direction == "bwd_weights":
@@ -186,6 +195,7 @@ def plan(kernel: str, shape: Shape, box: Box, sources: int, targets: int, parts:
         "reach": shape.reach,
         "parts": parts,
         "lanewise": int(shape.lanewise),
+        "in_place": int(in_place),
         "filters": Address("filters") if filter_values else None,
         "epilogue": epilogue.params(problem),
         "statistics": Address("statistics") if problem.has("statistics") else None,

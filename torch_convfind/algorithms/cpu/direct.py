@@ -1,4 +1,4 @@
-"""The register-blocked CPU solvers. They share one kernel, and differ in how they cut a problem up."""
+"""The register-blocked CPU solvers. They differ mostly in how they cut a problem up."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ class _Blocked(Solver):
             sources = evenly(shape.sources_of(targets), min(most, affordable), LANES)
             sources = min(sources, shape.source.shape[1])
         parts = shape.parts(box, sources, targets, least_pixels=256)
-        return blocked.plan("blocked_direct", shape, box, sources, targets, parts, shape.reach * shape.taps)
+        kernel, in_place = "blocked_depthwise" if shape.lanewise else "blocked_direct", bool(config.get("in_place"))
+        return blocked.plan(kernel, shape, box, sources, targets, parts, shape.reach * shape.taps, in_place)
 
 
 class CpuDense(_Blocked):
@@ -92,5 +93,9 @@ class CpuDepthwise(_Blocked):
         return None if shape.lanewise else "it takes only groups of one channel"
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
-        sizes = [(4096, 8), (1024, 32), (512, 16)] if Shape(problem).planar else [(128, 512), (256, 64), (512, 128)]
-        return [{"pixels": pixels, "channels": channels} for pixels, channels in sizes]
+        """With `in_place`, channels-last images are not staged."""
+        if Shape(problem).planar:
+            sizes = [(4096, 8, 0), (1024, 32, 0), (512, 16, 0)]
+        else:
+            sizes = [(2048, 2048, 1), (1024, 32, 0), (512, 2048, 1), (256, 64, 0), (128, 512, 0)]
+        return [dict(zip(("pixels", "channels", "in_place"), size, strict=True)) for size in sizes]
