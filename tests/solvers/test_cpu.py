@@ -28,11 +28,15 @@ EACH_DIRECTION = pytest.mark.parametrize("direction", DIRECTIONS)
 LAYOUTS = pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
 
 
-@pytest.fixture(params=[*DTYPE_NAMES.values(), "portable"])
+@pytest.fixture(params=[*DTYPE_NAMES.values(), "portable", "narrow", "wide"])
 def dtype(request, monkeypatch):
-    """Each dtype, then fp32 again in the build for processors without AVX2."""
+    """Each dtype, then fp32 again in each build, whichever the shape would get."""
+    if request.param == "wide" and not describe_device(CPU).avx512:
+        pytest.skip("needs AVX-512")
+    if lanes := {"portable": blocked.LANES, "narrow": blocked.LANES, "wide": blocked.WIDE_LANES}.get(request.param):
+        monkeypatch.setattr(blocked, "widest", lambda problem, device: blocked.Shape(problem, lanes))
     if request.param == "portable":
-        monkeypatch.setattr(blocked, "kernel_name", lambda kernel, dtype: f"{kernel}_fp32_portable")
+        monkeypatch.setattr(blocked, "kernel_name", lambda kernel, shape: f"{kernel}_fp32_portable")
     return {name: dtype for dtype, name in DTYPE_NAMES.items()}.get(request.param, torch.float32)
 
 
@@ -75,7 +79,7 @@ def problems(draw, solver, **fixed):
 
 def typical(solver, batch=3, side=15, **options):
     depthwise = (48, 48) if options.get("channels_last") else (44, 44)  # whole vectors are used in place
-    channels, groups = {"cpu_grouped": (48, 4), "cpu_depthwise": depthwise}.get(solver, (36, 1))
+    channels, groups = {"cpu_grouped": (48, 4), "cpu_depthwise": depthwise}.get(solver, (44, 1))
     weight = (channels, channels // groups, 3, 3)
     return Problem.create((batch, channels, side, side), weight, padding=1, groups=groups, device="cpu", **options)
 
@@ -143,6 +147,25 @@ def test_activation(kind, dtype):
 def test_one_dimension_and_transposed(direction):
     options = {"stride": 3, "padding": 2, "output_padding": 1, "transposed": True, "direction": direction}
     verify("cpu_dense", Problem.create((2, 10, 700), (10, 12, 7), device="cpu", **options))
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "options", "lanes"),
+    [
+        (64, 1, {}, 16),
+        (24, 1, {}, 8),
+        (64, 1, {"dtype": torch.float64}, 8),
+        (64, 4, {}, 16),
+        (64, 8, {}, 8),
+        (120, 120, {}, 16),
+        (120, 120, {"channels_last": True}, 8),
+    ],
+)
+def test_avx512_is_used_where_its_lanes_have_work(channels, groups, options, lanes):
+    weight = (channels, channels // groups, 3, 3)
+    problem = Problem.create((1, channels, 8, 8), weight, groups=groups, device="cpu", **options)
+    assert blocked.widest(problem, replace(describe_device(CPU), avx512=True)).lanes == lanes
+    assert blocked.widest(problem, replace(describe_device(CPU), avx512=False)).lanes == 8
 
 
 def test_a_filter_that_no_cache_holds_is_declined():

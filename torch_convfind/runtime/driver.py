@@ -28,12 +28,19 @@ _MOST_BORROWED, _MOST_KEPT = 1024, 4096
 def _processor_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name} AVX-512" if _has_avx512() else name  # virtual machines give several generations one name
+
+
+@functools.cache
+def _has_avx512() -> bool:
+    """As torch sees it, so that ATEN_CPU_CAPABILITY=avx2 turns ours off too."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def describe_device(device: torch.device) -> Device:
     if device.type == "cpu":
-        return Device("cpu", _processor_name(), torch.get_num_threads())
+        return Device("cpu", _processor_name(), torch.get_num_threads(), avx512=_has_avx512())
     gpu: Any = torch.cuda.get_device_properties(device)
     arch, shared = gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin
     return Device("cuda", gpu.name, gpu.multi_processor_count, arch, shared, gpu.L2_cache_size)

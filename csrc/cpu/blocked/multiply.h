@@ -50,13 +50,14 @@ template <int Rows, int Vectors>
   }
 }
 
-// Sixteen registers hold 6 x 2 sums. A single vector is bound by its loads, and nine sums hide their latency.
+// Sixteen registers hold 6 x 2 sums. AVX-512 has room for more, until the rows' addresses run out of registers. A
+// single vector is bound by its loads, and nine sums hide their latency.
 template <int Vectors>
 [[gnu::noinline]] void multiply_rows(const Product& p) {
-  constexpr int kRows = Vectors == 2 ? 6 : 9, kFewRows = 4;
+  constexpr int kRows = Vectors == 1 ? 9 : kVectorBytes == 64 ? 8 : 6, kFewRows = 4;
   int first = 0;
   // Two short blocks beat a whole one and a nearly empty one.
-  for (; p.count - first >= kRows && (Vectors == 1 || p.count - first != 2 * kFewRows); first += kRows)
+  for (; p.count - first >= kRows && (kRows >= 2 * kFewRows || p.count - first != 2 * kFewRows); first += kRows)
     multiply_block<kRows, Vectors>(p, first, first + kRows - 1);
   for (; first < p.count; first += kFewRows) multiply_block<kFewRows, Vectors>(p, first, p.count - 1);
 }

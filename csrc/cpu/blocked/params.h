@@ -1,7 +1,7 @@
 // What the blocked kernels are given, and how they use threads and memory. Nothing here depends on the vector type.
 //
 // This file is included before a build switches its instruction set on. It therefore names every header whose inline
-// functions the builds share: compiled for AVX2, one of those could replace the portable copy when they are linked.
+// functions the builds share: compiled for AVX, one of those could replace the portable copy when they are linked.
 #pragma once
 
 #include <algorithm>
@@ -157,6 +157,15 @@ inline bool has_avx2() {
 #ifdef __x86_64__
   __builtin_cpu_init();
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+  return false;
+#endif
+}
+
+inline bool has_avx512() {
+#ifdef __x86_64__
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
 #else
   return false;
 #endif

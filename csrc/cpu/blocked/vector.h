@@ -40,6 +40,15 @@ inline void transpose(V (&v)[Count]) {
     const V c = shuffle<0, 4, 1, 5>(v[2], v[3]), d = shuffle<2, 6, 3, 7>(v[2], v[3]);
     v[0] = shuffle<0, 1, 4, 5>(a, c), v[1] = shuffle<2, 3, 6, 7>(a, c);
     v[2] = shuffle<0, 1, 4, 5>(b, d), v[3] = shuffle<2, 3, 6, 7>(b, d);
+  } else if constexpr (Count == 16) {
+    for (int round = 0; round < 4; ++round) {
+      V zipped[16];
+      for (int i = 0; i < 8; ++i) {
+        zipped[2 * i] = shuffle<0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23>(v[i], v[i + 8]);
+        zipped[2 * i + 1] = shuffle<8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31>(v[i], v[i + 8]);
+      }
+      for (int i = 0; i < 16; ++i) v[i] = zipped[i];
+    }
   } else {
     V pairs[8], quads[8];
     for (int i = 0; i < 8; i += 2) {

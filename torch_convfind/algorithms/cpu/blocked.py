@@ -17,7 +17,7 @@ from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
 from ...core.view import View
 from .. import epilogue
 
-LANES = 8  # the most that any build has; a narrower one needs no more scratch
+LANES, WIDE_LANES = 8, 16  # of AVX2, whose plans serve the narrower builds too, and of AVX-512
 TASKS = 16  # that backward-weights is cut into where that costs little, so that many cores have work
 MOST_STAGED_BYTES = 16 << 20
 
@@ -37,8 +37,8 @@ def declines(problem: Problem, device: Device) -> str | None:
 
 
 def least_time_us(problem: Problem, device: Device, saving: float = 1) -> float:
-    """Two multiply-adds of eight lanes a cycle on every thread, at 6 GHz."""
-    return problem.flops / saving / (device.processors * 192e3)
+    """Two multiply-adds of the widest vector a cycle on every thread, at 6 GHz."""
+    return problem.flops / saving / (device.processors * (WIDE_LANES if device.avx512 else LANES) * 24e3)
 
 
 def round_up(value: int, unit: int) -> int:
@@ -61,6 +61,7 @@ class Shape:
     """A problem as the kernels see it. The target is the image that is tiled, and the source the one that is read."""
 
     problem: Problem
+    lanes: int = LANES
 
     @property
     def source(self) -> View:
@@ -96,7 +97,12 @@ class Shape:
 
     @property
     def reach(self) -> int:
-        return 1 if self.lanewise else self.sources_of(LANES)
+        return 1 if self.lanewise else self.sources_of(self.lanes)
+
+    @property
+    def products(self) -> int:
+        """For one pixel and tap, idle lanes included."""
+        return round_up(self.target.shape[1], self.lanes) * self.reach
 
     def box(self, pixels: int, unit: tuple[int, ...] = (1, 1), least_rows: int = 1) -> Box:
         """Whole images, whole rows or parts of rows, of about `pixels`. Sides are cut at multiples of `unit`."""
@@ -125,8 +131,8 @@ class Shape:
         """The target channels in a task: `most`, or fewer if threads would be idle and no sum's order depends on it."""
         channels = self.target.shape[1]
         if self.problem.direction != "bwd_weights" and self.problem.geometry.groups == 1:
-            most = min(most, ceil_div(channels, ceil_div(2 * threads, self.boxes(box))) + 2 * LANES - 1)
-        return evenly(channels, most, 2 * LANES)
+            most = min(most, ceil_div(channels, ceil_div(2 * threads, self.boxes(box))) + 2 * self.lanes - 1)
+        return evenly(channels, most, 2 * self.lanes)
 
     def parts(self, box: Box, sources: int, targets: int, least_pixels: int) -> int:
         """How many partial sums backward-weights makes. Each costs a copy of the filters."""
@@ -135,6 +141,16 @@ class Shape:
         tasks = ceil_div(self.target.shape[1], targets) * ceil_div(self.sources_of(targets), sources)
         pixels = self.target.numel // self.target.shape[1]
         return max(1, min(ceil_div(TASKS, tasks), self.boxes(box), pixels // least_pixels))
+
+
+def widest(problem: Problem, device: Device) -> Shape:
+    """The problem on AVX-512's vectors, unless they would idle more lanes or keep an image from being used in place."""
+    narrow, wide = Shape(problem), Shape(problem, WIDE_LANES)
+    if not device.avx512 or problem.dtype == torch.float64:
+        return narrow
+    if narrow.lanewise and not narrow.planar and narrow.target.shape[1] % WIDE_LANES == LANES:
+        return narrow
+    return wide if wide.products <= 1.15 * narrow.products else narrow
 
 
 def simplified(problem: Problem) -> Problem:
@@ -160,9 +176,11 @@ def _tensor(problem: Problem, name: str) -> Params:
     }
 
 
-def kernel_name(kernel: str, dtype: torch.dtype) -> str:
+def kernel_name(kernel: str, shape: Shape) -> str:
     """16-bit types are widened as they are staged, and so share the fp32 kernels."""
-    return f"{kernel}_{'fp64' if dtype == torch.float64 else 'fp32'}"
+    if shape.problem.dtype == torch.float64:
+        return f"{kernel}_fp64"
+    return f"{kernel}_fp32_avx512" if shape.lanes == WIDE_LANES else f"{kernel}_fp32"
 
 
 def plan(
@@ -176,7 +194,7 @@ def plan(
     in_place: bool = False,
 ) -> Plan:
     """`filter_values` is what one target channel needs of scratch in forward and backward-data."""
-    problem, g, channels = shape.problem, shape.problem.geometry, round_up(shape.target.shape[1], LANES)
+    problem, g, channels = shape.problem, shape.problem.geometry, round_up(shape.target.shape[1], shape.lanes)
     if problem.direction == "bwd_weights":
         filter_values = parts * shape.reach * shape.taps if parts > 1 else 0
     scratch = {"filters": channels * filter_values * shape.item} if filter_values else {}
@@ -202,4 +220,4 @@ def plan(
         "activation": epilogue.activation_number(problem),
         "norm_is_fp32": epilogue.constants(problem)["NormT"] == torch.float32,
     }
-    return Plan((NativeCall(kernel_name(kernel, problem.dtype), params),), scratch)
+    return Plan((NativeCall(kernel_name(kernel, shape), params),), scratch)

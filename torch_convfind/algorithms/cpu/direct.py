@@ -10,7 +10,7 @@ from ...core.plan import Plan
 from ...core.problem import Problem
 from ...core.solver import Config, Solver
 from . import blocked
-from .blocked import LANES, Box, Shape, evenly
+from .blocked import Box, Shape, evenly
 
 
 class _Blocked(Solver):
@@ -26,8 +26,8 @@ class _Blocked(Solver):
     def declines(self, problem: Problem, device: Device) -> str | None:
         if reason := blocked.declines(problem, device) or self.mismatch(Shape(problem)):
             return reason
-        shape = Shape(blocked.simplified(problem))
-        if shape.staged_pixels(self.box(shape, 64)) * LANES * shape.item > blocked.MOST_STAGED_BYTES:
+        shape = blocked.widest(blocked.simplified(problem), device)
+        if shape.staged_pixels(self.box(shape, 64)) * shape.lanes * shape.item > blocked.MOST_STAGED_BYTES:
             return "its filter covers more of the image than a cache holds"
         if problem.direction == "bwd_data" and problem.geometry.stride[0] * problem.geometry.stride[1] > 4096:
             return "its strides leave more than 4096 phases"
@@ -44,16 +44,17 @@ class _Blocked(Solver):
         return shape.box(pixels, problem.geometry.stride, min(8, 2 * problem.w.shape[2] - 2))
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
-        shape, pixels = Shape(blocked.simplified(problem)), config["pixels"]
-        while shape.staged_pixels(box := self.box(shape, pixels)) * LANES * shape.item > blocked.MOST_STAGED_BYTES:
+        shape, pixels = blocked.widest(blocked.simplified(problem), device), config["pixels"]
+        most_pixels = blocked.MOST_STAGED_BYTES // (shape.lanes * shape.item)
+        while shape.staged_pixels(box := self.box(shape, pixels)) > most_pixels:
             pixels = max(64, pixels // 2)
         affordable = blocked.MOST_STAGED_BYTES // (shape.staged_pixels(box) * shape.item)
         if shape.lanewise:
-            sources = targets = evenly(shape.target.shape[1], min(config["channels"], affordable), LANES)
+            sources = targets = evenly(shape.target.shape[1], min(config["channels"], affordable), shape.lanes)
         else:
             targets = shape.targets(box, config["channels"], device.processors)
             most = config["depth"] // shape.taps if problem.geometry.groups == 1 else config["channels"]
-            sources = evenly(shape.sources_of(targets), min(most, affordable), LANES)
+            sources = evenly(shape.sources_of(targets), min(most, affordable), shape.lanes)
             sources = min(sources, shape.source.shape[1])
         parts = shape.parts(box, sources, targets, least_pixels=256)
         kernel, in_place = "blocked_depthwise" if shape.lanewise else "blocked_direct", bool(config.get("in_place"))

@@ -9,7 +9,7 @@ from ...core.plan import Plan
 from ...core.problem import Problem
 from ...core.solver import Config
 from . import blocked
-from .blocked import LANES, Shape, evenly
+from .blocked import Shape, evenly
 
 _MOST_STORED_BYTES = 4 << 20  # beyond it, transforming filters again beats reading them back
 
@@ -40,10 +40,10 @@ def least_time_us(problem: Problem, device: Device) -> float:
 
 
 def plan(problem: Problem, device: Device, config: Config) -> Plan:
-    shape, tile = Shape(problem), config["tile"]
+    shape, tile = blocked.widest(problem, device), config["tile"]
     box = shape.box(config["tiles"] * tile**2, (tile, tile), least_rows=2 * tile)
     targets = shape.targets(box, config["targets"], device.processors)
-    sources = evenly(shape.sources_of(targets), config["sources"], LANES)
+    sources = evenly(shape.sources_of(targets), config["sources"], shape.lanes)
     parts = shape.parts(box, sources, targets, least_pixels=2048)
     stored = (tile + 2) ** 2 * (shape.reach + 2) * config["stored"]
     return blocked.plan(f"blocked_winograd{tile}", shape, box, sources, targets, parts, stored)
