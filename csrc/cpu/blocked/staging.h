@@ -8,7 +8,7 @@
 
 namespace convfind::BUILD {
 
-constexpr int kLinesAhead = 32;
+constexpr int kLinesAhead = 32, kPlanarLinesAhead = 4, kMostPixelsOfShortStream = 400;
 
 struct Block {
   Real* data;
@@ -135,6 +135,10 @@ void move_interleaved(const Transfer& t) {
 template <bool In>
 void move_planar(const Transfer& t) {
   const Transfer::Loop run = t.loops[2];
+  // Each channel is a stream of its own. Short ones end before they can be followed, so the next channels are asked
+  // for.
+  const i64 pixels = i64(run.size) * (t.loops[1].in_tensor < t.channel_stride ? t.loops[1].size : 1);
+  const i64 ahead = pixels <= kMostPixelsOfShortStream ? kLanes * t.channel_stride : kPlanarLinesAhead * kLine;
   for (int first = 0; first < t.channels; first += kLanes) {
     i64 starts[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) starts[lane] = std::min(first + lane, t.channels - 1) * t.channel_stride;
@@ -143,6 +147,7 @@ void move_planar(const Transfer& t) {
         const int i = std::max(0, std::min(next, run.size - kLanes));
         Real* outside = static_cast<Real*>(t.tensor.data) + offset + i;
         Real* inside = place + i64(first / kLanes) * t.block.plane + i * run.in_block;
+        for (const i64 start : starts) __builtin_prefetch(outside + start + ahead, !In);
         Vector square[kLanes];
         for (int j = 0; j < kLanes; ++j) square[j] = load(In ? outside + starts[j] : inside + j * run.in_block);
         transpose(square);
