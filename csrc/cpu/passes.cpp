@@ -1,7 +1,7 @@
 // The CPU's equivalents of csrc/cuda/passes: the same parameters and arithmetic.
 //
-// A task is a part of the tensor, or if it is planar one channel of a part. It lays the channels' coefficients out as
-// tables that repeat as the tensor does, so that one flat loop serves both layouts and any number of channels. The
+// A task is a part of the tensor, or if it is planar `lanes` channels of a part. It lays the channels' coefficients out
+// as tables that repeat as the tensor does, so that one flat loop serves both layouts and any number of channels. The
 // number of parts depends on the shape alone, so sums do not change with the thread count.
 #include "cpu/passes.h"
 
@@ -45,18 +45,21 @@ class Task {
   static void for_each(const WalkParams& w, const Options& o, int threads, std::array<const A*, FIRSTS> channels,
                        const std::function<void(Task&)>& body) {
     const int unit = std::lcm(w.channels, w.channels < kPieceValues ? kWidestVector : 1);
-    const int period = o.planar ? std::min(128, w.rows_per_sample) : ceil_div(128, unit) * unit;
+    const int planes = w.lanes > 1 ? w.lanes * w.rows_per_sample : std::min(128, w.rows_per_sample);
+    const int period = o.planar ? planes : ceil_div(128, unit) * unit;
     const int most = ceil_div(kPieceValues, period) * period, room = most + kSlack;
     Arena arena;
     const auto values = arena.add<A>(size_t(TABLES + BUFFERS) * room);
     const auto totals = arena.add<double>(2 * w.channels);
     threads = i64(w.rows) * w.channels < kLeastForThreads ? 1 : threads;
     arena.run(i64(w.parts) * w.slices, threads, [&](i64 index, char* memory) {
-      Task task{w, o, index, period, most, room, values(memory), totals(memory)};
-      for (int i = 0; i < FIRSTS; ++i) task.fill(Table(i), channels[i]);
-      task.fill(FIRSTS, nullptr), task.fill(SECONDS, nullptr);
-      std::fill_n(task.buffer(ZEROS), std::min<i64>(most, i64(w.rows_per_sample) * task.width()), A(0));
-      std::fill_n(task.totals, 2 * task.width(), 0.);
+      const int first = index % w.slices * w.lanes,
+                width = o.planar ? std::min(w.lanes, w.channels - first) : w.channels;
+      Task task{w, o, index / w.slices, first, width, period, most, room, values(memory), totals(memory)};
+      const i64 used = std::min<i64>(most, i64(w.rows_per_sample) * width);
+      std::fill_n(task.buffer(ZEROS), used, A(0));
+      for (int i = 0; i < FIRSTS; ++i)
+        task.tables[i] = channels[i] ? task.fill(Table(i), channels[i]) : task.buffer(ZEROS);
       body(task);
     });
   }
@@ -64,17 +67,17 @@ class Task {
   // Calls `body(piece, start)` on pieces that each lie within one sample.
   template <class Body>
   void for_pieces(const void* factors, const Body& body) {
-    const i64 part = index / w.slices, count = o.planar ? w.rows / w.rows_per_sample : w.rows;
+    const i64 count = o.planar ? w.rows / w.rows_per_sample : w.rows;
     const A none = std::numeric_limits<A>::quiet_NaN(), *zeros = buffer(ZEROS);
     for (i64 i = count * part / w.parts, end = count * (part + 1) / w.parts, rows; i < end; i += rows) {
       const i64 sample = o.planar ? i : i / w.rows_per_sample;
       rows = o.planar ? 1 : std::min(end, (sample + 1) * w.rows_per_sample) - i;
-      const i64 start = o.planar ? (i * w.channels + index % w.slices) * w.rows_per_sample : i * w.channels;
-      const i64 length = o.planar ? w.rows_per_sample : rows * w.channels;
+      const i64 start = o.planar ? (i * w.channels + first_channel) * w.rows_per_sample : i * w.channels;
+      const i64 length = (o.planar ? w.rows_per_sample : rows) * width;
       const A factor = factors ? *read(factors, sample, 1, Z) : 1;
       for (i64 done = 0; done < length; done += most) {
         body(Piece<A>{int(std::min<i64>(most, length - done)), period, zeros, zeros, zeros, zeros, buffer(OUT),
-                      table(SCALES), table(SHIFTS), table(MEANS), table(SLOPES), table(OFFSETS), table(FIRSTS),
+                      tables[SCALES], tables[SHIFTS], tables[MEANS], tables[SLOPES], tables[OFFSETS], table(FIRSTS),
                       table(SECONDS), factor, none, none},
              start + done);
       }
@@ -107,50 +110,60 @@ class Task {
     });
   }
 
-  // To be called after each piece that was summed.
-  void count_terms(const Piece<A>& piece) {
-    if ((terms += ceil_div(piece.count, period)) >= kMostTermsInFloat) carry();
-  }
-
-  void write_sums(void* partial) {
-    carry();
-    std::copy_n(totals, 2 * width(), static_cast<A*>(partial) + index * 2 * width());
+  // As `for_pieces`, where `body` adds to the tables of sums. Each channel's totals go to `partial`.
+  template <class Body>
+  void sum_pieces(const void* factors, void* partial, const Body& body) {
+    std::fill_n(totals, 2 * width, 0.);
+    int terms = 0;
+    for_pieces(factors, [&](Piece<A> piece, i64 start) {
+      if (terms == 0) std::fill_n(piece.first, period, A(0)), std::fill_n(piece.second, period, A(0));
+      body(piece, start);
+      if ((terms += ceil_div(piece.count, period)) >= kMostTermsInFloat) carry(), terms = 0;
+    });
+    if (terms) carry();
+    std::copy_n(totals, 2 * width, static_cast<A*>(partial) + (part * w.channels + first_channel) * 2);
   }
 
   A* buffer(Buffer which) const { return values + (TABLES + which) * i64(room); }
 
   const WalkParams& w;
   const Options& o;
-  const i64 index;
-  const int period, most, room;
+  const i64 part;
+  const int first_channel, width, period, most, room;
   A* const values;
   double* const totals;  // [channel][2]
-  int terms = 0;
+  const A* tables[FIRSTS] = {};
 
  private:
-  int width() const { return o.planar ? 1 : w.channels; }
   A* table(Table which) const { return values + which * i64(room); }
 
-  void fill(Table which, const A* channels) const {
+  const A* fill(Table which, const A* channels) const {
     A* to = table(which);
-    if (!channels || o.planar) {
-      const A value = channels ? channels[index % w.slices] : 0;
-#pragma omp simd
-      for (int j = 0; j < period; ++j) to[j] = value;
-    } else {
-      for (int j = 0; j < period; j += w.channels) std::copy_n(channels, w.channels, to + j);
+    if (!o.planar) {
+      for (int j = 0; j < period; j += width) std::copy_n(channels, width, to + j);
+      return to;
     }
+    for (int c = 0, each = period / w.lanes; c < width; ++c) {
+      const A value = channels[first_channel + c];
+#pragma omp simd
+      for (int j = c * each; j < (c + 1) * each; ++j) to[j] = value;
+    }
+    return to;
   }
 
   // Moves the sums on to double precision.
   void carry() {
     const A *first = table(FIRSTS), *second = table(SECONDS);
-    for (int c = 0; c < width(); ++c) {
+    for (int c = 0, each = period / w.lanes; c < width; ++c) {
       double first_sum = 0, second_sum = 0;
-      for (int j = c; j < period; j += width()) first_sum += first[j], second_sum += second[j];
+      if (o.planar) {
+#pragma omp simd reduction(+ : first_sum, second_sum)
+        for (int j = c * each; j < (c + 1) * each; ++j) first_sum += first[j], second_sum += second[j];
+      } else {
+        for (int j = c; j < period; j += width) first_sum += first[j], second_sum += second[j];
+      }
       totals[2 * c] += first_sum, totals[2 * c + 1] += second_sum;
     }
-    fill(FIRSTS, nullptr), fill(SECONDS, nullptr), terms = 0;
   }
 };
 
@@ -217,12 +230,10 @@ struct Statistics {
       for (int c = 0; c < p.walk.channels; ++c) pivots[c] = widen(static_cast<const decltype(zero)*>(p.x)[c * stride]);
     });
     Task<A>::for_each(p.walk, params.options, threads, {nullptr, nullptr, pivots.data()}, [&](Task<A>& task) {
-      task.for_pieces(nullptr, [&](Piece<A> piece, i64 start) {
+      task.sum_pieces(nullptr, p.partial, [&](Piece<A> piece, i64 start) {
         piece.x = task.read(p.x, start, piece.count, X);
         pass_loops<A>->moments(piece);
-        task.count_terms(piece);
       });
-      task.write_sums(p.partial);
     });
   }
 };
@@ -267,14 +278,12 @@ struct GradientSums {
     const GradientSumsParams& p = params.shared;
     will_fill(p.g, p.from.walk, params.options);
     Task<A>::for_each(p.from.walk, params.options, threads, backward_tables<A>(p.from, nullptr), [&](Task<A>& task) {
-      task.for_pieces(p.from.factors, [&](Piece<A> piece, i64 start) {
+      task.sum_pieces(p.from.factors, p.partial, [&](Piece<A> piece, i64 start) {
         prepare_backward(task, p.from, piece, start);
         piece.out = task.place(p.g, start);
         pass_loops<A>->gradient_sums(piece);
         task.write(p.g, start, piece);
-        task.count_terms(piece);
       });
-      task.write_sums(p.partial);
     });
   }
 };

@@ -140,6 +140,11 @@ def test_cpu_passes(case):
     check("cpu", **case)
 
 
+@pytest.mark.parametrize("shape", [(3, 47, 7, 7), (140, 323, 14, 14), (2, 3, 23, 23)], ids=str)
+def test_small_planes_share_a_task_on_the_cpu(shape):
+    check("cpu", shape, nhwc=False, residual=True, factors=True)
+
+
 @pytest.mark.parametrize(
     "case",
     [

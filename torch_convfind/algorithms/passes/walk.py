@@ -17,6 +17,7 @@ from .tail import Tail
 THREADS = 256
 MOST_ROWS = 1 << 30  # the kernels number rows in 32 bits
 _CPU_PARTS = 64
+_CPU_PIECE = 1024  # values of small planes that a task takes from each sample
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Walk:
         rows = samples * rows_per_sample
         unroll = style.vectors * (2 if width * tail.dtype.itemsize <= 4 and not tail.pool else 1)
         if device.type == "cpu":
-            lanes, depth, slices = 1, 1, channels if planar else 1
+            lanes = max(1, min(channels, _CPU_PIECE // pixels)) if planar else 1
+            depth, slices = 1, ceil_div(channels, lanes) if planar else 1
             parts = min(ceil_div(_CPU_PARTS, slices), samples if planar else ceil_div(rows, 64))
         else:
             columns = channels if planar else channels // width
