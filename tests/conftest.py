@@ -1,9 +1,14 @@
+import gc
+
 import pytest
 import torch
 
 from torch_convfind.algorithms import registry
 
 from .support import forget, forget_calls
+
+# At the default, walking the objects of torch and the model zoos takes a twentieth of the time.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):

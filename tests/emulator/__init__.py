@@ -19,6 +19,7 @@ from torch_convfind.runtime import driver, source
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "emulator"
 FLAGS = ["-std=c++17", "-O1", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
+KERNEL_FLAGS = ["-fsanitize=alignment", "-fvisibility=internal", "-fno-gnu-unique"]
 
 
 @functools.cache
@@ -27,19 +28,32 @@ def _own_sources():
     return "".join(path.read_text() for path in paths) + source.digest('#include "common/scalar.cuh"')
 
 
-def _library(text, digest, *flags):
-    path = BUILD / f"{hashlib.sha256((digest + _own_sources()).encode()).hexdigest()[:24]}.so"
+def _built(digest, suffix, build):
+    """The file that `build(path)` writes. It gets its name when it is whole, since several processes share it."""
+    inputs = "".join([digest, *FLAGS, *KERNEL_FLAGS, _own_sources()])
+    path = BUILD / f"{hashlib.sha256(inputs.encode()).hexdigest()[:24]}{suffix}"
     if not path.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
-        compiled, linked = (path.with_suffix(f".{os.getpid()}{suffix}") for suffix in (".o", ".so"))
-        includes = [f"-I{folder}" for folder in (HERE, source.kernel_folder(), HERE.parents[1] / "csrc")]
-        subprocess.run(
-            ["c++", *FLAGS, *flags, *includes, "-c", "-xc++", "-", "-o", compiled], input=text, text=True, check=True
-        )
-        subprocess.run(["c++", "-shared", compiled, "-o", linked], check=True)
-        compiled.unlink()
-        linked.replace(path)
-    return str(path)
+        build(partial := path.with_suffix(f".{os.getpid()}"))
+        partial.replace(path)
+    return path
+
+
+def _compile(*arguments, text=None):
+    includes = [f"-I{folder}" for folder in (HERE, source.kernel_folder(), HERE.parents[1] / "csrc")]
+    subprocess.run(["c++", *FLAGS, *includes, *arguments], input=text, text=True, check=True)
+
+
+def _library(text, digest, *flags):
+    return str(_built(digest, ".so", lambda path: _compile(*flags, "-shared", "-xc++", "-", "-o", path, text=text)))
+
+
+@functools.cache
+def _prelude():
+    """A header whose precompiled form lies beside it. Parsing it takes longer than compiling most kernels."""
+    header = _built("prelude", ".h", lambda path: path.write_text('#include "machine.h"\n'))
+    _built("prelude", ".h.gch", lambda path: _compile(*KERNEL_FLAGS, "-xc++-header", header, "-o", path))
+    return header
 
 
 @functools.cache
@@ -50,10 +64,9 @@ def machine():
 @functools.cache
 def _entry(text):
     entry = 'extern "C" [[gnu::visibility("default")]] void entry(const Instance::Params* p) { Instance::run(*p); }'
-    whole = f'#include "machine.h"\n{text}\n{entry}'
-    return ctypes.CDLL(
-        _library(whole, source.digest(text), "-fsanitize=alignment", "-fvisibility=internal", "-fno-gnu-unique")
-    ).entry
+    # The machine supplies the standard libraries and the sanitizer's handler.
+    flags = *KERNEL_FLAGS, "-include", _prelude(), "-nodefaultlibs"
+    return ctypes.CDLL(_library(f"{text}\n{entry}", source.digest(text), *flags)).entry
 
 
 def _address(function):
