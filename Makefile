@@ -2,6 +2,7 @@
 PYTHON ?= python3
 CUDA ?= cuda13
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation --check-build-dependencies
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
 # pip compiles no bytecode here, so without Python's own cache every process would compile torch again.
@@ -13,7 +14,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -24,10 +25,23 @@ lint: .venv/installed
 # A wheel and an sdist in dist/. The wheel then runs the demo from outside this folder.
 dist: .venv/installed
 	rm -rf dist build/lib.*
-	$(BIN)/python -m build --quiet --wheel --sdist
+	$(BIN)/python -m build --quiet --no-isolation --wheel --sdist
 	tests/installed.sh --share dist/*.whl
 
-.venv/installed: pyproject.toml setup.py $(NATIVE)
+# With --jobs, the extension compiles while pip unpacks torch.
+.venv/installed: .venv/dependencies .venv/objects
+	$(INSTALL) --no-deps --editable .
+	touch $@
+
+.venv/dependencies: pyproject.toml .venv/builders
+	$(INSTALL) --only-deps '.[dev,examples,$(CUDA)]'
+	touch $@
+
+.venv/objects: setup.py $(NATIVE) .venv/builders
+	$(BIN)/python setup.py --quiet build_ext
+	touch $@
+
+.venv/builders:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev,$(CUDA)]'
+	$(BIN)/python -m pip install --quiet --upgrade pip setuptools pybind11 ninja
 	touch $@

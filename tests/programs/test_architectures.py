@@ -115,5 +115,7 @@ def test_pretrained_resnet50(device):
 
 def test_pretrained_whisper(device):
     model = transformers.WhisperModel.from_pretrained(pretrained("openai/whisper-tiny"))
+    model.config.max_source_positions = 300  # six seconds of sound: attention over thirty takes most of the time
+    model.encoder.embed_positions = torch.nn.Embedding.from_pretrained(model.encoder.embed_positions.weight[:300])
     tokens = torch.tensor([[model.config.decoder_start_token_id]])
-    assert_unchanged(model, device, torch.randn(1, 80, 3000), decoder_input_ids=tokens, use_cache=False)
+    assert_unchanged(model, device, torch.randn(1, 80, 600), decoder_input_ids=tokens, use_cache=False)
