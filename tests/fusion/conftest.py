@@ -9,7 +9,7 @@ from ..harness import HAS_GPU
 
 def _forget():
     fused.routes.clear()
-    for cache in (ops._after_epilogue, copies._transposition, copies._cast):
+    for cache in (ops._after_epilogue, copies._transposition, copies._cast, copies._turn):
         cache.cache_clear()
 
 

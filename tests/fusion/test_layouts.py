@@ -10,7 +10,7 @@ import torch_convfind as cf
 from torch_convfind.ops import copies
 from torch_convfind.rewrite import turning
 
-from .compare import Block, assert_agree, image, twins
+from .compare import Block, assert_agree, image, operators_run, twins
 from .test_models import SMALL
 
 
@@ -158,3 +158,14 @@ def test_our_kernels_transpose_and_cast_exactly(kernels):
         assert torch.equal(narrow, w.bfloat16())
         assert narrow.is_contiguous() != (channels_last or w is nhwc)
         torch.testing.assert_close(copy.gradient(narrow), w.bfloat16().float(), rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 7, 7), (3, 300, 3, 3), (2, 130, 1, 11), (2, 5, 31, 31)])
+@pytest.mark.parametrize("types", [("float32", "bfloat16"), ("float32", "float32"), ("float16", "float16")])
+def test_one_kernel_turns_and_casts_a_weight(kernels, shape, types):
+    own, narrow = (getattr(torch, name) for name in types)
+    w = torch.randn(shape, device=kernels).to(own)
+    copy, expected = copies.WeightCopy(w, narrow, True), w.to(narrow, memory_format=torch.channels_last)
+    assert "copy_" not in operators_run(lambda: copy.gradient(copy.of(w)))
+    torch.testing.assert_close(copy.of(w), expected, rtol=0, atol=0, check_stride=True)
+    torch.testing.assert_close(copy.gradient(expected), w.to(narrow).to(own), rtol=0, atol=0, check_stride=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..algorithms.passes import turn_filters
 from ..algorithms.passes.pointwise import pointwise
 from ..algorithms.passes.tail import Tail
 from ..algorithms.passes.transpose import transpose
@@ -92,20 +93,25 @@ class WeightCopy:
         self._own, self._own_dtype, self._dtype = own, w.dtype, dtype
         self._view = View.dense(w.shape, channels_last=True) if channels_last else own
         self._is_needed = dtype is not w.dtype or (channels_last and not has_layout(w, self._view))
-        flat = has_layout(w, own) and has_layout(w, self._view) and 0 < w.numel() <= MOST_ROWS
-        narrows = flat and w.dtype is torch.float32 and dtype.itemsize == 2 and _has_kernels(w.device)
-        self._narrow = _cast(self._view, w.dtype, dtype, w.device) if narrows else None
-        self._widen = _cast(own, dtype, w.dtype, w.device) if narrows else None
+        self._there, self._back = None, None
+        if not (self._is_needed and has_layout(w, own) and _has_kernels(w.device)):
+            return
+        if has_layout(w, self._view):
+            if w.dtype is torch.float32 and dtype.itemsize == 2 and 0 < w.numel() <= MOST_ROWS:
+                self._there = _cast(self._view, w.dtype, dtype, w.device)
+                self._back = _cast(own, dtype, w.dtype, w.device)
+        elif own.is_contiguous and turn_filters.applies(w.shape, w.dtype, dtype):
+            self._there, self._back = _turn(self._view, w.dtype, dtype, w.device), _turn(own, dtype, w.dtype, w.device)
 
     def of(self, w: Tensor) -> Tensor:
-        if self._narrow and _is_addressable(w):
-            return self._narrow.run(w)[0]
+        if self._there and _is_addressable(w):
+            return self._there.run(w)[0]
         return w.new_empty_strided(*self._view, dtype=self._dtype).copy_(w.detach()) if self._is_needed else w
 
     def gradient(self, grad: Tensor) -> Tensor:
         """The weight's gradient, from that of its copy."""
-        if self._widen and has_layout(grad, self._own) and _is_addressable(grad):
-            return self._widen.run(grad)[0]
+        if self._back and has_layout(grad, self._view) and _is_addressable(grad):
+            return self._back.run(grad)[0]
         return grad.new_empty_strided(*self._own, dtype=self._own_dtype).copy_(grad) if self._is_needed else grad
 
     def with_history(self, copy: Tensor, w: Tensor) -> Tensor:
@@ -119,3 +125,9 @@ def _cast(view: View, source: torch.dtype, result: torch.dtype, device: torch.de
     description, gpu = eligibility.target(device)
     plan, _ = pointwise(Tail(View.dense((1, 1, view.numel)), source, result), description)
     return Executable(plan, ["x"], {"out": Operand(view, result)}, device, f"a cast of {list(view.shape)}", gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def _turn(view: View, source: torch.dtype, result: torch.dtype, device: torch.device) -> Executable:
+    plan, label = turn_filters.turn_filters(view.shape, source, result, view.is_channels_last), "a copy of a weight"
+    return Executable(plan, ["source"], {"result": Operand(view, result)}, device, label, eligibility.target(device)[1])
