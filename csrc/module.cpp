@@ -34,7 +34,10 @@ PyObject* signature(PyObject*, PyObject* const* tensors, Py_ssize_t count) {
   int64_t words[kMostTensors * (2 + 2 * kMostRank)], *end = words;
   if (count > kMostTensors) Py_RETURN_NONE;
   for (Py_ssize_t i = 0; i < count; ++i) {
-    if (tensors[i] == Py_None) continue;
+    if (tensors[i] == Py_None) {
+      *end++ = -1;
+      continue;
+    }
     TensorFacts facts;
     if (!reader->read(tensors[i], facts) || facts.rank > kMostRank) {
       PyErr_Clear();
@@ -62,5 +65,6 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<std::string, const std::vector<uintptr_t>&, uintptr_t>())
       .def("add_launch", &Program::add_launch)
       .def("add_call", &Program::add_call)
+      .def("extend", &Program::extend)
       .def("run", &run);
 }

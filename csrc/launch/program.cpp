@@ -31,8 +31,8 @@ void Program::add_launch(std::string name, uintptr_t function, std::array<unsign
                          unsigned shared_bytes, bool dependent, std::string params, std::vector<Patch> patches) {
   if (!driver_.launch) throw std::invalid_argument(label_ + ": a launch needs the CUDA driver");
   const LaunchConfig config{{grid[0], grid[1], grid[2]}, {threads, 1, 1}, shared_bytes, nullptr, nullptr, 0};
-  add({std::move(name), std::move(params), std::move(patches), nullptr, reinterpret_cast<void*>(function), config,
-       dependent});
+  add({label_, std::move(name), std::move(params), std::move(patches), nullptr, reinterpret_cast<void*>(function),
+       config, dependent});
 }
 
 void Program::add_call(std::string kernel, std::string params, std::vector<Patch> patches) {
@@ -40,7 +40,19 @@ void Program::add_call(std::string kernel, std::string params, std::vector<Patch
   if (found == cpu_kernels().end()) throw std::invalid_argument(label_ + ": no CPU kernel is named " + kernel);
   if (found->second.param_bytes != params.size())
     throw std::invalid_argument(label_ + ": the plan and the Params of " + kernel + " differ in size");
-  add({std::move(kernel), std::move(params), std::move(patches), found->second.function, nullptr, {}, false});
+  add({label_, std::move(kernel), std::move(params), std::move(patches), found->second.function, nullptr, {}, false});
+}
+
+void Program::extend(const Program& other, const std::vector<std::pair<size_t, int64_t>>& places) {
+  if (&other == this || other.context_ != context_)
+    throw std::invalid_argument(label_ + ": cannot join " + other.label_);
+  for (Step step : other.steps_) {
+    for (auto& [place, buffer, offset, is_map] : step.patches) {
+      offset += places.at(buffer).second;
+      buffer = places.at(buffer).first;
+    }
+    add(std::move(step));
+  }
 }
 
 void Program::add(Step step) {
@@ -53,11 +65,11 @@ void Program::add(Step step) {
   steps_.push_back(std::move(step));
 }
 
-void Program::check(int status, const std::string& what) const {
+void Program::check(int status, const std::string& label, const char* what) const {
   if (status == 0) return;
   const char* name = nullptr;
   driver_.error_name(status, &name);
-  throw std::runtime_error(label_ + ": " + what + " failed with " + (name ? name : std::to_string(status)));
+  throw std::runtime_error(label + ": " + what + " failed with " + (name ? name : std::to_string(status)));
 }
 
 void Program::run(uintptr_t queue, const uintptr_t* buffers, size_t count) const {
@@ -65,9 +77,9 @@ void Program::run(uintptr_t queue, const uintptr_t* buffers, size_t count) const
   ContextGuard guard{driver_};
   if (context_) {
     void* current = nullptr;
-    check(driver_.get_context(&current), "cuCtxGetCurrent");
+    check(driver_.get_context(&current), label_, "cuCtxGetCurrent");
     if (current != context_) {
-      check(driver_.set_context(context_), "cuCtxSetCurrent");
+      check(driver_.set_context(context_), label_, "cuCtxSetCurrent");
       guard.previous = current;
     }
   }
@@ -78,7 +90,7 @@ void Program::run(uintptr_t queue, const uintptr_t* buffers, size_t count) const
     for (const auto& [place, buffer, offset, is_map] : step.patches) {
       void* address = reinterpret_cast<void*>(buffers[buffer] + offset);
       if (is_map)
-        check(driver_.replace_address(params + place, address), step.name);
+        check(driver_.replace_address(params + place, address), step.label, step.name.c_str());
       else
         std::memcpy(params + place, &address, sizeof(address));
     }
@@ -92,7 +104,7 @@ void Program::run(uintptr_t queue, const uintptr_t* buffers, size_t count) const
     config.attributes = &dependent;
     config.attribute_count = step.dependent;
     void* arguments[] = {params};
-    check(driver_.launch(&config, step.function, arguments, nullptr), step.name);
+    check(driver_.launch(&config, step.function, arguments, nullptr), step.label, step.name.c_str());
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -25,13 +26,15 @@ class Program {
   void add_launch(std::string name, uintptr_t function, std::array<unsigned, 3> grid, unsigned threads,
                   unsigned shared_bytes, bool dependent, std::string params, std::vector<Patch> patches);
   void add_call(std::string kernel, std::string params, std::vector<Patch> patches);
+  // Appends another program's steps. `places` gives for each of its buffers one of ours, and an offset into that.
+  void extend(const Program& other, const std::vector<std::pair<size_t, int64_t>>& places);
 
   // `queue` is the stream for launches and the thread count for CPU calls. Any number of threads may run one program.
   void run(uintptr_t queue, const uintptr_t* buffers, size_t count) const;
 
  private:
   struct Step {
-    std::string name, params;
+    std::string label, name, params;
     std::vector<Patch> patches;
     CpuFunction call;
     void* function;
@@ -40,7 +43,7 @@ class Program {
   };
 
   void add(Step step);
-  void check(int status, const std::string& what) const;
+  void check(int status, const std::string& label, const char* what) const;
 
   std::string label_;
   Driver driver_{};

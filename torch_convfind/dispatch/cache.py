@@ -12,14 +12,13 @@ from ..core.policy import Policy
 from ..core.problem import Direction, Geometry, Problem, tf32_allowed
 from ..core.solver import STOCK
 from ..runtime.driver import describe_device
-from ..runtime.executable import signature
+from ..runtime.executable import signature, this_thread
 from . import choosing, foresight, reporting
 from .describe import describe
 from .reporting import Usage
 from .scope import Scope, state
 
 _MOST_CHOICES = 8192
-_FLOAT32 = torch.float32
 _deterministic, _cudnn_deterministic = torch._C._get_deterministic_algorithms, torch._C._get_cudnn_deterministic
 _cudnn_enabled, _mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkldnn_enabled
 
@@ -43,6 +42,8 @@ class Choice:
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         """The outputs, in the order of `Problem.outputs`."""
         self.count()
+        if this_thread.tape is not None and not this_thread.in_solver:
+            this_thread.tape.choices.append(self)
         return self._run(*inputs)
 
 
@@ -61,6 +62,11 @@ class _Waiting(Choice):
             self._expire()
 
 
+def flags() -> tuple[bool, ...]:
+    """Those of torch's settings on which a choice can depend."""
+    return tf32_allowed(), _deterministic(), _cudnn_deterministic(), _cudnn_enabled(), _mkldnn_enabled()
+
+
 def choose(
     direction: Direction,
     geometry: Geometry,
@@ -71,18 +77,7 @@ def choose(
 ) -> Choice | None:
     """None means that the call is stock PyTorch's to run or to refuse. See `describe` for the arguments."""
     tensors = signature(like, *inputs)
-    tf32 = inputs[0].dtype is _FLOAT32 and tf32_allowed()
-    key = (
-        direction,
-        geometry,
-        epilogue,
-        tensors,
-        tf32,
-        _deterministic(),
-        _cudnn_deterministic(),
-        _cudnn_enabled(),
-        _mkldnn_enabled(),
-    )
+    key = (direction, geometry, epilogue, tensors, flags())
     if (choice := scope.choices.get(key)) is not None:
         return choice
     if tensors is None:  # sparse, nested, batched and opaque tensors have no strides or address
@@ -107,5 +102,6 @@ def _miss(problem: Problem, inputs: Sequence[torch.Tensor], scope: Scope, key: o
     if not choosing.is_capturing(where):  # a choice made then may be a stopgap
         if len(scope.choices) >= _MOST_CHOICES:
             scope.choices.clear()
+            state.generation += 1
         scope.choices[key] = choice
     return choice

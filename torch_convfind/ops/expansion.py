@@ -6,6 +6,7 @@ csrc/cuda/passes/expansion.cuh gives the algebra. Whether a call comes here depe
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,14 +20,14 @@ from ..core.epilogue import BIAS, RELU, RESIDUAL, Op, Ops, batch_norm
 from ..core.problem import Geometry
 from ..core.view import View
 from ..dispatch.cache import choose
+from ..dispatch.replays import Replays
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import Executable
 from . import eligibility
 from .autograd import bare_apply, compute
 from .copies import WeightCopy, laid_out
-from .eligibility import is_plain_backward
 from .norm import BatchNorm
-from .routes import input_gradient
+from .routes import are_plain, input_gradient
 from .tail import Passes
 from .tracers import only_inlined
 
@@ -64,16 +65,17 @@ class Expansion:
         self.epilogue += () if tail.activation == IDENTITY else (tail.activation,)
         operands = tail.operands - {"statistics", "batches"} | {"mean", "variance"}
         given = replace(tail, operands=operands, norm=tail.norm._replace(training=False), slope=None)
-        self.instead_of_epilogue = Passes(given, w.device)
+        self._instead_of_epilogue = Passes(given, w.device)
+        self.forward, self.backward = Replays(self._forward).run, Replays(self._backward).run
 
     @functools.cached_property
-    def forward(self) -> Executable:
+    def _statistics(self) -> Executable:
         description, gpu = eligibility.target(self._device)
         plan, outputs = expansion.forward(self.tail, self._w.shape[1], description)
         return Executable(plan, expansion.FORWARD_INPUTS, outputs, self._device, self._label, gpu)
 
     @functools.cached_property
-    def backward(self) -> Executable:
+    def _sums(self) -> Executable:
         description, gpu = eligibility.target(self._device)
         plan, outputs = expansion.backward(self.tail, self._w, description)
         return Executable(plan, expansion.BACKWARD_INPUTS, outputs, self._device, self._label, gpu)
@@ -86,33 +88,48 @@ class Expansion:
         result = _apply(x, w, norm.gamma, norm.beta, residual, (self, norm, state.scope, forks))
         return result if forks else (result, x)
 
+    def _forward(
+        self, scope: Scope, _: None, x: Tensor, w: Tensor, gamma: Tensor, beta: Tensor, residual: Any, *running: Any
+    ) -> Sequence[Tensor]:
+        view, x, w = self.tail.view, laid_out(x, self.x), self.copy.of(w)
+        mean, variance, projection, coefficients = self._statistics.run(x, w, gamma, beta, *running)
+        inputs = (x, w, mean, variance, gamma, beta, *[residual] * (residual is not None))
+        choice = choose("fwd", _POINTWISE, self.epilogue, inputs, None, scope)
+        if choice and not choice.is_stock and choice.problem.y == view:
+            out = choice.run(*inputs)[0]
+        else:  # stock would make a pass for each operation
+            y = laid_out(compute("fwd", x, w, x, _POINTWISE, scope), view)
+            residual = residual if residual is None else laid_out(residual, view)
+            out = self._instead_of_epilogue.forward(y, residual, None, None, gamma, beta, mean, variance)[0]
+        return out, w, projection, coefficients
+
+    def _backward(
+        self, scope: Scope, needs: Any, grad: Tensor, joined: Any, x: Tensor, w: Tensor, out: Any, *kept: Tensor
+    ) -> Sequence[Any]:
+        view = self.tail.view
+        grad, x, out = laid_out(grad, view), laid_out(x, self.x), out if out is None else laid_out(out, view)
+        grad_w, scaled_w, grad_gamma, grad_beta, mixing, offset, *written = self._sums.run(grad, out, x, w, *kept)
+        g, grad_x = grad if out is None else written[0], None
+        grad_w = self.copy.gradient(grad_w) if needs[1] else grad_w
+        if needs[0]:
+            grad_x = input_gradient(x, scaled_w, g, _correction(x, mixing, offset, joined, scope), _POINTWISE, scope)
+        return _wanted([grad_x, grad_w, grad_gamma, grad_beta, g, None], needs)
+
+
+def _wanted(gradients: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
+    return [gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)]
+
 
 class _Expansion(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, residual: Any, rest: Any) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, residual: Any, rest: Any) -> Any:
         route, norm, scope, forks = rest
-        tail, x, w = route.tail, laid_out(input, route.x), route.copy.of(weight)
-        mean, variance, projection, coefficients = route.forward.run(
-            x, w, gamma, beta, norm.mean, norm.variance, norm.batches
-        )
-
-        inputs = (
-            (x, w, mean, variance, gamma, beta) if residual is None else (x, w, mean, variance, gamma, beta, residual)
-        )
-        choice = choose("fwd", _POINTWISE, route.epilogue, inputs, None, scope)
-        if choice and not choice.is_stock and choice.problem.y == tail.view:
-            out = choice.run(*inputs)[0]
-        else:  # stock would make a pass for each operation
-            y = laid_out(compute("fwd", x, w, x, _POINTWISE, scope), tail.view)
-            residual = residual if residual is None else laid_out(residual, tail.view)
-            out = route.instead_of_epilogue.forward(y, residual, None, None, gamma, beta, mean, variance)[0]
-
+        running = norm.mean, norm.variance, norm.batches
+        out, w, *kept = route.forward(scope, None, x, weight, gamma, beta, residual, *running)
         ctx.options = route, scope, weight
-        ctx.save_for_backward(
-            input, w, gamma, beta, None if tail.activation == IDENTITY else out, projection, coefficients
-        )
+        ctx.save_for_backward(x, w, gamma, beta, None if route.tail.activation == IDENTITY else out, *kept)
         ctx.set_materialize_grads(False)
-        return (out, input) if forks else out
+        return (out, x) if forks else out
 
     @staticmethod
     @only_inlined
@@ -120,29 +137,14 @@ class _Expansion(torch.autograd.Function):
         if grad is None:
             return joined, *[None] * 5
         (route, scope, weight), needs = ctx.options, ctx.needs_input_grad
-        x, w, gamma, beta, out, projection, coefficients = ctx.saved_tensors
-        if is_plain_backward(grad) and (joined is None or is_plain_backward(joined)):
-            view, scope = route.tail.view, scope.resumed()
-            grad, x, out = (
-                laid_out(grad, view),
-                laid_out(x, route.x),
-                out if out is None else laid_out(out, view),
-            )
-            results = route.backward.run(grad, out, x, w, projection, coefficients)
-            grad_w, scaled_w, grad_gamma, grad_beta, mixing, offset = results[:6]
-            g = grad if out is None else results[6]
-            grad_x = None
-            if needs[0]:
-                grad_x = input_gradient(
-                    x, scaled_w, g, _correction(x, mixing, offset, joined, scope), _POINTWISE, scope
-                )
-            gradients = [grad_x, route.copy.gradient(grad_w) if needs[1] else None, grad_gamma, grad_beta, g, None]
-        else:
-            w = route.copy.with_history(w, weight)
-            gradients = _stock_backward(route.tail, scope.resumed(), needs, grad, out, x, w, gamma, beta)
-            if joined is not None:
-                gradients[0] = gradients[0] + joined
-        return tuple([gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)])
+        x, w, gamma, beta, out, *kept = ctx.saved_tensors
+        if are_plain(grad, joined):
+            return tuple(route.backward(scope.resumed(), needs, grad, joined, x, w, out, *kept))
+        w = route.copy.with_history(w, weight)
+        gradients = _stock_backward(route.tail, scope.resumed(), needs, grad, out, x, w, gamma, beta)
+        if joined is not None:
+            gradients[0] = gradients[0] + joined
+        return tuple(_wanted(gradients, needs))
 
 
 _apply = bare_apply(_Expansion)
@@ -156,7 +158,7 @@ def _correction(x: Tensor, mixing: Tensor, offset: Tensor, joined: Tensor | None
         return choice.run(x, mixing, offset, joined)[0]
     choice = choose("fwd", _POINTWISE, (BIAS,), (x, mixing, offset), None, scope)
     result = choice.run(x, mixing, offset)[0] if choice else torch.convolution(x, mixing, offset, *_POINTWISE)
-    return result if joined is None else result.add_(joined)
+    return result if joined is None else result + joined
 
 
 def _stock_backward(tail: Tail, scope: Scope, needs: Any, grad: Tensor, out: Any, *inputs: Tensor) -> list[Any]:

@@ -17,6 +17,8 @@ from ..algorithms.passes.tail import Tail
 from ..core.epilogue import Op
 from ..core.problem import Geometry
 from ..core.view import View
+from ..dispatch.cache import flags
+from ..dispatch.scope import state
 from ..runtime.executable import signature
 from . import expansion, traced
 from .call import NO_EXTRAS, NOT_PLAIN, Call, Conv, Extras, Unfit, autocast_dtype_for, prepared
@@ -28,7 +30,6 @@ from .tail import Passes
 from .tracers import only_inlined
 
 _MOST_ROUTES = 4096
-_cudnn_enabled, _mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkldnn_enabled
 
 routes: dict[Any, tuple[Route, bool]] = {}
 """For each kind of call: its route, and whether that leaves the max-pool to stock."""
@@ -51,7 +52,7 @@ def run(
     try:
         tensors = (x, w, bias, residual, *norm[:4], norm.batches) if norm else (x, w, bias, residual)
         key = (
-            (geometry, activation, extras, grad_enabled, autocast_dtype, _cudnn_enabled(), _mkldnn_enabled()),
+            (geometry, activation, extras, grad_enabled, autocast_dtype, flags()),
             norm and (norm.training, norm.momentum, norm.eps, norm.frozen),
             signature(*tensors),
             *[t is None or (type(t), t.requires_grad) for t in tensors],
@@ -91,13 +92,13 @@ def _plan(call: Call) -> tuple[Route, bool]:
             return expansion.Expansion(call.tail(widened), w, copy), False
 
     inputs, epilogue = (x, w) if bias is None or norm is None else (x, w, bias), call.epilogue_before_passes
-    passes = Passes(call.tail(choose_forward(geometry, epilogue, inputs).problem.y), x.device)
+    passes = Passes(call.tail(choose_forward(geometry, epilogue, inputs, state.scope).problem.y), x.device)
     return ThroughPasses(geometry, epilogue, copy, passes, extras.drop), passes.tail.pool != extras.pool
 
 
 def _in_epilogue(call: Call, geometry: Geometry, copy: WeightCopy, w: Tensor) -> tuple[Route, bool]:
     x, pool, epilogue = call.x, call.extras.pool, call.whole_epilogue
-    view, passes = choose_forward(geometry, epilogue, call._replace(w=w).tensors).problem.y, None
+    view, passes = choose_forward(geometry, epilogue, call._replace(w=w).tensors, state.scope).problem.y, None
     if pool and pooling.applies(pool, view, x.device.type) and not walk.declines(view):
         passes = Passes(Tail(view, x.dtype, x.dtype, pool=pool), x.device)
     route = InEpilogue(geometry, epilogue, copy, call.activation, call.is_differentiable, passes)

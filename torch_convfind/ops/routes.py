@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..algorithms.passes.tail import IDENTITY
 from ..core.epilogue import RESIDUAL, Op, Ops
 from ..core.problem import Geometry
 from ..dispatch.cache import Choice, choose
+from ..dispatch.replays import Replays
 from ..dispatch.scope import Scope, state
 from .autograd import bare_apply, compute
 from .call import Unfit, epilogue_inputs
@@ -28,8 +29,8 @@ from .tracers import only_inlined
 Route = Callable[[Tensor, Any, Any, Any, Any, bool], tuple[Tensor, Tensor]]
 
 
-def choose_forward(geometry: Geometry, epilogue: Ops, inputs: tuple[Tensor, ...]) -> Choice:
-    if choice := choose("fwd", geometry, epilogue, inputs, None, state.scope):
+def choose_forward(geometry: Geometry, epilogue: Ops, inputs: tuple[Tensor, ...], scope: Scope) -> Choice:
+    if choice := choose("fwd", geometry, epilogue, inputs, None, scope):
         return choice
     raise Unfit("the operands are empty, or differ in shape, layout, type or device")
 
@@ -47,7 +48,7 @@ class InEpilogue:
 
     def __call__(self, x: Tensor, w: Tensor, bias: Any, norm: Any, residual: Any, forks: bool) -> tuple[Tensor, Tensor]:
         inputs = epilogue_inputs(x, self.copy.of(w), bias, norm, residual)
-        choice = choose_forward(self.geometry, self.epilogue, inputs)
+        choice = choose_forward(self.geometry, self.epilogue, inputs, state.scope)
         if self.differentiable:
             result = _apply_in_epilogue(x, w, bias, residual, (self, choice, inputs, forks))
             return result if forks else (result, x)
@@ -76,62 +77,84 @@ class _InEpilogue(torch.autograd.Function):
             grad, grad_bias = through_output(grad, output, view, route.activation, wants_bias)
         else:
             grad_bias = bias_gradient(grad) if wants_bias else None
-        grad_x, grad_w = _gradients(route, x, w, weight, grad, joined, scope.resumed(), wants_x, wants_w)
+        if are_plain(grad, joined):
+            grad_x, grad_w = _gradients(route, x, w, grad, joined, scope.resumed(), wants_x, wants_w)
+        else:
+            w = route.copy.with_history(w, weight)
+            grad_x, grad_w = _gradients_with_history(route, x, w, grad, joined, scope.resumed(), wants_x, wants_w)
         return grad_x, grad_w, grad_bias, grad if wants_residual else None, None
 
 
-@dataclass(frozen=True)
 class ThroughPasses:
     """A convolution, if there is one, that leaves its raw output and statistics, and one pass for the rest."""
 
-    geometry: Geometry | None
-    epilogue: Ops
-    copy: WeightCopy | None
-    passes: Passes
-    drop: Callable[[Tensor], Tensor] | None = None
+    def __init__(
+        self,
+        geometry: Geometry | None,
+        epilogue: Ops,
+        copy: WeightCopy | None,
+        passes: Passes,
+        drop: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.geometry, self.epilogue, self.copy, self.passes, self.drop = geometry, epilogue, copy, passes, drop
+        self.forward, self.backward = Replays(self._forward).run, Replays(self._backward).run
 
     def __call__(self, x: Tensor, w: Any, bias: Any, norm: Any, residual: Any, forks: bool) -> tuple[Tensor, Tensor]:
-        tail, choice, factors = self.passes.tail, None, None
-        inputs: tuple[Tensor, ...] = ()
-        if self.geometry and self.copy:
-            inputs = (x, self.copy.of(w)) if bias is None or norm is None else (x, self.copy.of(w), bias)
-            choice = choose_forward(self.geometry, self.epilogue, inputs)
-            if choice.problem.y != tail.view:
-                raise Unfit("stock's layout for the output has changed")
+        tail, factors = self.passes.tail, None
         if self.drop:
             factors = self.drop(x.new_ones((len(x), *[1] * (x.dim() - 1)), dtype=tail.out_dtype))
         mean, variance, gamma, beta, _, momentum, _, batches, _ = norm or _NO_NORM
         if momentum is None and batches is not None:
             batches.add_(1)  # the pass divides by this count, and so cannot be the one to raise it
-        rest = (self, choice, inputs, factors, (mean, variance, batches), forks)
+        others = (factors, mean, variance, batches)
         if tail.slope is None:
-            return _forward(x, bias, gamma, beta, residual, rest)[1][0], x
-        result = _apply_through_passes(x, w, bias, gamma, beta, residual, rest)
+            return self.forward(state.scope, None, x, w, bias, gamma, beta, residual, *others)[0], x
+        result = _apply_through_passes(x, w, bias, gamma, beta, residual, (self, others, forks))
         return result if forks else (result, x)
+
+    def _forward(
+        self, scope: Scope, _: None, x: Tensor, w: Any, bias: Any, gamma: Any, beta: Any, residual: Any, *others: Any
+    ) -> Sequence[Any]:
+        """The output, and then what backward needs besides `x`, if there is to be one."""
+        (factors, mean, variance, batches), tail, y, statistics = others, self.passes.tail, None, None
+        if self.geometry and self.copy:
+            w = self.copy.of(w)
+            inputs = (x, w, bias) if bias is not None and tail.norm else (x, w)
+            y, statistics, *_rest = *choose_forward(self.geometry, self.epilogue, inputs, scope).run(*inputs), None
+        raw = laid_out(x if y is None else y, tail.view)
+        if residual is not None:
+            residual = laid_out(residual, tail.view)
+        out, *kept = self.passes.forward(raw, residual, factors, bias, gamma, beta, mean, variance, statistics, batches)
+        return (out,) if tail.slope is None else (out, w, y, factors, *self.passes.kept(kept, residual))
+
+    def _backward(
+        self, scope: Scope, needs: Any, grad: Tensor, joined: Any, x: Tensor, w: Any, y: Any, *kept: Any
+    ) -> Sequence[Any]:
+        wants_x, wants_w, wants_bias, wants_gamma, wants_beta, *_ = needs
+        parameters = wants_gamma or wants_beta or (wants_bias and not self.passes.tail.norm)
+        found = self.passes.backward(parameters, grad, x if y is None else y, *kept)
+        conv = _gradients(self, x, w, found[0], joined, scope, wants_x, wants_w) if self.geometry else (found[0], None)
+        return self.wanted(needs, conv, found)
+
+    def wanted(self, needs: Any, conv: Sequence[Any], passes: Sequence[Any]) -> list[Any]:
+        """What `_ThroughPasses.backward` returns, from the gradients of the convolution and those of the passes."""
+        grad_y, g, grad_gamma, grad_shift = passes
+        grad_bias = bias_gradient(grad_y) if needs[2] and self.passes.tail.norm else grad_shift
+        gradients = (*conv, grad_bias, grad_gamma, grad_shift, g, None)
+        return [gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)]
 
 
 _NO_NORM = (None,) * 9
 
 
-def _forward(x: Tensor, bias: Any, gamma: Any, beta: Any, residual: Any, rest: Any) -> tuple[Any, list[Tensor]]:
-    """What the pass reads, and what it writes."""
-    route, choice, inputs, factors, (mean, variance, batches), _ = rest
-    passes = route.passes
-    y, statistics, *_ = (*choice.run(*inputs), None) if choice else (laid_out(x, passes.tail.view), None)
-    if residual is not None:
-        residual = laid_out(residual, passes.tail.view)
-    return y, passes.forward(y, residual, factors, bias, gamma, beta, mean, variance, statistics, batches)
-
-
 class _ThroughPasses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Any, bias: Any, gamma: Any, beta: Any, residual: Any, rest: Any) -> Any:
-        route, choice, inputs, factors, _, forks = rest
-        y, (out, *kept) = _forward(x, bias, gamma, beta, residual, rest)
+        (route, others, forks), scope = rest, state.scope
+        out, *saved = route.forward(scope, None, x, w, bias, gamma, beta, residual, *others)
         # Only a backward that is itself differentiated needs the parameters, and saving costs host time.
-        ctx.options = route, state.scope, w, bias, gamma, beta
-        w, y = (inputs[1], y) if choice else (None, None)
-        ctx.save_for_backward(x, w, y, factors, *route.passes.kept(kept, residual))
+        ctx.options = route, scope, w, bias, gamma, beta
+        ctx.save_for_backward(x, *saved)
         if not forks:
             return out
         ctx.set_materialize_grads(False)
@@ -142,56 +165,35 @@ class _ThroughPasses(torch.autograd.Function):
     def backward(ctx: Any, grad: Any, joined: Any = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return joined, *[None] * 6
-        route, scope, weight, bias, gamma, beta = ctx.options
-        passes, geometry, scope = route.passes, route.geometry, scope.resumed()
-        wants_x, wants_w, wants_bias, wants_gamma, wants_beta, wants_residual, _ = ctx.needs_input_grad
-        x, w, y, *kept = ctx.saved_tensors
-        early_bias, late_bias = (bias, None) if passes.tail.norm else (None, bias)
-        if is_plain_backward(grad):
-            parameters = wants_gamma or wants_beta or (wants_bias and late_bias is not None)
-            grad_y, g, grad_gamma, grad_shift = passes.backward(parameters, grad, x if y is None else y, *kept)
-        else:
-            with torch.enable_grad():  # the saved y has no history
-                y = compute("fwd", x, route.copy.with_history(w, weight), y, geometry, scope) if geometry else x
-                y = y if early_bias is None else y + early_bias.view(-1, *[1] * (y.dim() - 2))
-            shift = beta if late_bias is None else late_bias
-            grad_y, g, grad_gamma, grad_shift = passes.stock_backward(grad, y, gamma, shift, *kept)
+        (route, scope, weight, bias, gamma, beta), needs = ctx.options, ctx.needs_input_grad
+        if are_plain(grad, joined):
+            return tuple(route.backward(scope.resumed(), needs, grad, joined, *ctx.saved_tensors))
 
-        grad_x, grad_w = (
-            _gradients(route, x, w, weight, grad_y, joined, scope, wants_x, wants_w) if geometry else (grad_y, None)
-        )
-        return (
-            grad_x if wants_x else None,
-            grad_w,
-            None if not wants_bias else grad_shift if early_bias is None else bias_gradient(grad_y),
-            grad_gamma if wants_gamma else None,
-            grad_shift if wants_beta else None,
-            g if wants_residual else None,
-            None,
-        )
+        (x, w, y, *kept), passes, scope = ctx.saved_tensors, route.passes, scope.resumed()
+        with torch.enable_grad():  # the saved y has no history
+            w = route.copy.with_history(w, weight) if route.geometry else w
+            y = compute("fwd", x, w, y, route.geometry, scope) if route.geometry else x
+            if passes.tail.norm and bias is not None:
+                y = y + bias.view(-1, *[1] * (y.dim() - 2))
+        found = passes.stock_backward(grad, y, gamma, beta if passes.tail.norm else bias, *kept)
+        conv = (found[0], None)
+        if route.geometry:
+            conv = _gradients_with_history(route, x, w, found[0], joined, scope, *needs[:2])
+        return tuple(route.wanted(needs, conv, found))
 
 
 _apply_in_epilogue, _apply_through_passes = bare_apply(_InEpilogue), bare_apply(_ThroughPasses)
 
 
+def are_plain(grad: Tensor, joined: Tensor | None) -> bool:
+    return is_plain_backward(grad) and (joined is None or is_plain_backward(joined))
+
+
 def _gradients(
-    route: Any,
-    x: Tensor,
-    w: Tensor,
-    weight: Tensor,
-    grad: Tensor,
-    joined: Any,
-    scope: Scope,
-    wants_x: bool,
-    wants_w: bool,
+    route: Any, x: Tensor, w: Tensor, grad: Tensor, joined: Any, scope: Scope, wants_x: bool, wants_w: bool
 ) -> tuple[Any, Any]:
-    """For the input, and for the `weight` of which `w` is the copy."""
+    """For the input, and for the weight of which `w` is the copy, in a plain backward."""
     geometry, grad_w = route.geometry, None
-    if not is_plain_backward(grad) or not (joined is None or is_plain_backward(joined)):
-        w = route.copy.with_history(w, weight)
-        grad_x = compute("bwd_data", x, w, grad, geometry, scope) if wants_x else None
-        grad_w = compute("bwd_weights", x, w, grad, geometry, scope) if wants_w else None
-        return grad_x if joined is None else grad_x + joined, grad_w
     if wants_w:
         choice = choose("bwd_weights", geometry, (), (x, grad), w, scope)
         grad_w = choice.run(x, grad)[0] if choice else compute("bwd_weights", x, w, grad, geometry, scope)
@@ -200,10 +202,18 @@ def _gradients(
     return input_gradient(x, w, grad, joined, geometry, scope) if wants_x else None, grad_w
 
 
+def _gradients_with_history(
+    route: Any, x: Tensor, w: Tensor, grad: Tensor, joined: Any, scope: Scope, wants_x: bool, wants_w: bool
+) -> tuple[Any, Any]:
+    grad_x = compute("bwd_data", x, w, grad, route.geometry, scope) if wants_x else None
+    grad_w = compute("bwd_weights", x, w, grad, route.geometry, scope) if wants_w else None
+    return grad_x if joined is None else grad_x + joined, grad_w
+
+
 def input_gradient(x: Tensor, w: Tensor, grad: Tensor, joined: Any, geometry: Geometry, scope: Scope) -> Tensor:
     """Backward-data, plus `joined` unless that is None, in a plain backward."""
     epilogue, inputs = ((), (w, grad)) if joined is None else ((RESIDUAL,), (w, grad, joined))
     if choice := choose("bwd_data", geometry, epilogue, inputs, x, scope):
         return choice.run(*inputs)[0]
     grad_x = compute("bwd_data", x, w, grad, geometry, scope)
-    return grad_x if joined is None else grad_x.add_(joined)
+    return grad_x if joined is None else grad_x + joined

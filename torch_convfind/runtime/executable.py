@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from .. import _C
-from ..core.plan import Call, Launch, NativeCall, Plan, Step, TensorMap
-from ..core.problem import Operand
+from ..core.plan import SCRATCH_ALIGNMENT, Call, Launch, NativeCall, Plan, Step, TensorMap, ceil_div
+from ..core.problem import VECTOR_BYTES, Operand
 from ..core.view import View
 from . import driver
 from .params import TENSOR_MAP_BYTES, pack
@@ -22,10 +22,14 @@ signature = _C.signature
 
 class _Thread(threading.local):
     in_solver = False
+    tape: Any = None
 
 
 this_thread = _Thread()
-"""`in_solver` is set while a plan's Python code runs: a convolution that it calls must go to stock PyTorch."""
+"""`in_solver` is set while a plan's Python code runs: a convolution that it calls must go to stock PyTorch.
+
+`tape` is the `Tape` that is being recorded, if there is one.
+"""
 
 
 class _Debugging:
@@ -105,6 +109,8 @@ class Executable:
             stages += steps if in_python else [self._program(steps)]
         self._stages = stages
         self._native = stages[0].run if len(stages) == 1 and not isinstance(stages[0], Call) else None
+        # Equal for the plans that can be `Joined`.
+        self.launcher = self._native and (self.device, self._gpu)
         self._lone_call = len(stages) == 1 and [getattr(stages[0], "returns", None)] == list(self._outputs)
 
     def _steps(self) -> Iterator[Step]:
@@ -158,12 +164,15 @@ class Executable:
         return bytes(packed.data), patches
 
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        if self._native is None:
-            if self._lone_call and not self._workspace_bytes:
-                return [self._call(self._stages[0], dict(zip(self._names, inputs, strict=False)))]
-            return self.run_into(inputs, [None] * len(self._layouts), self._workspace())
-        outputs = list(itertools.starmap(self._empty, self._layouts))
-        self._native(self._queue(), *inputs, *outputs, self._workspace() if self._workspace_bytes else None)
+        if self._native is not None:
+            outputs = list(itertools.starmap(self._empty, self._layouts))
+            self._native(self._queue(), *inputs, *outputs, self._workspace() if self._workspace_bytes else None)
+        elif self._lone_call and not self._workspace_bytes:
+            outputs = [self._call(self._stages[0], dict(zip(self._names, inputs, strict=False)))]
+        else:
+            outputs = self.run_into(inputs, [None] * len(self._layouts), self._workspace())
+        if this_thread.tape is not None and not (self._temporary or this_thread.in_solver):
+            this_thread.tape.note(self, inputs, outputs)
         return outputs
 
     def _workspace(self) -> torch.Tensor | None:
@@ -197,7 +206,41 @@ class Executable:
             view, dtype = self._outputs[step.returns]
             if result.shape != view.shape or result.dtype != dtype:
                 raise RuntimeError(f"{self._label}: returned {result.dtype} {list(result.shape)}")
-            if (strides := result.stride()) != view.strides and View(view.shape, strides).layout != view.layout:
+            differs = (strides := result.stride()) != view.strides and View(view.shape, strides).layout != view.layout
+            if differs or result.data_ptr() % VECTOR_BYTES:
                 result = result.new_empty_strided(*view).copy_(result)
             tensors[step.returns] = result
         return result
+
+
+class Joined:
+    """Loaded plans of one `launcher` as a single call.
+
+    Each of `runs` is a plan, with a number for each of its inputs and outputs. A buffer whose number is in neither
+    `inputs` nor `outputs` is scratch.
+    """
+
+    def __init__(
+        self, runs: Sequence[tuple[Executable, list[int], list[int]]], inputs: list[int], outputs: list[int]
+    ) -> None:
+        first, workspace, end = runs[0][0], len(inputs) + len(outputs), 0
+        places = {number: (slot, 0) for slot, number in enumerate((*inputs, *outputs))}
+        self._layouts = []
+        for plan, _, written in runs:
+            for number, layout in zip(written, plan._layouts, strict=True):
+                if number in outputs:
+                    self._layouts.append(layout)
+                else:
+                    places[number] = workspace, end
+                    end += ceil_div(View(*layout[:2]).span * layout[2].itemsize, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        program = first._program([])
+        for plan, read, written in runs:  # one after another, they share what follows for their own scratch
+            program.extend(plan._stages[0], [*(places[number] for number in (*read, *written)), (workspace, end)])
+        if size := end + max(plan._workspace_bytes for plan, _, _ in runs):
+            self._layouts.append(((size,), (1,), torch.uint8))
+        self._native, self._empty, self._queue, self._count = program.run, first._empty, first._queue, len(outputs)
+
+    def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        buffers = list(itertools.starmap(self._empty, self._layouts))
+        self._native(self._queue(), *inputs, *buffers)
+        return buffers[: self._count]
