@@ -89,12 +89,12 @@ class EmulatedGpu:
         return _address(_entry(source.translation_unit(launch)))
 
     def encode(self, tensor):
-        walk = tensor.im2col
-        assert tensor.dtype.itemsize == 2
+        walk, item = tensor.im2col, tensor.dtype.itemsize
+        assert item == 4 if tensor.tf32 else item in (2, 4)
         assert all(stride % 16 == 0 for stride in tensor.strides)
         assert all(1 <= size <= 256 for size in tensor.box)
-        assert 2 * tensor.box[0] == tensor.swizzle or (not tensor.swizzle and tensor.box[0] % 8 == 0)
+        assert item * tensor.box[0] == tensor.swizzle or (not tensor.swizzle and item * tensor.box[0] % 16 == 0)
         assert not walk or (all(-128 <= c < 128 for c in walk.lower + walk.upper) and max(walk.stride) <= 8)
-        strides, sizes, box = ((*values, 1, 1, 1)[:4] for values in ((2, *tensor.strides), tensor.sizes, tensor.box))
+        strides, sizes, box = ((*axes, 1, 1, 1)[:4] for axes in ((item, *tensor.strides), tensor.sizes, tensor.box))
         corners = (*walk.lower, *walk.upper, *walk.stride, walk.pixels) if walk else (0,) * 7
-        return struct.pack("5q16i24x", 0, *strides, *sizes, *box, tensor.swizzle, *corners)
+        return struct.pack("5q17i20x", 0, *strides, *sizes, *box, tensor.swizzle, *corners, tensor.tf32)

@@ -1,5 +1,7 @@
 """igemm_sm90 and halo_sm90."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import assume, given
@@ -17,11 +19,13 @@ from ..harness import (
     assert_compiles_cleanly,
     geometries,
     half_problem,
+    load,
     seeded,
     verify,
 )
 
 EACH_DIRECTION = pytest.mark.parametrize("direction", DIRECTIONS)
+TF32 = {"dtype": torch.float32, "tf32": True}
 CHANNELS = st.integers(1, 40 if HAS_GPU else 10).map(lambda eighths: 8 * eighths)
 
 
@@ -58,6 +62,33 @@ def test_halo_on_any_shape(direction, data):
     verify("halo_sm90", problem, data.draw(st.integers(0, 99)))
 
 
+@pytest.mark.parametrize("direction", DIRECTIONS[:2])
+@seeded(3, 25)
+@given(data=st.data())
+def test_tf32_on_any_shape(direction, data):
+    image, taps, options = data.draw(geometries(taps=4 if HAS_GPU else 2, image=40 if HAS_GPU else 9))
+    n, c, k = data.draw(st.integers(1, 3)), data.draw(CHANNELS) - 4, data.draw(CHANNELS) - 4
+    options |= {"direction": direction, "epilogue": data.draw(st.sampled_from([(), *EPILOGUES]))}
+    problem = half_problem((n, c, *image), (k, c, *taps), **TF32, **options)
+    assume(applies("igemm_sm90", problem))
+    verify("igemm_sm90", problem, data.draw(st.integers(0, 99)))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS[:2])
+def test_tf32_operands_are_rounded_and_results_are_not(direction):
+    """wgmma itself drops the low bits, which would pull every sum toward zero."""
+    problem = half_problem((1, 12, 1, 1), (12, 12, 1, 1), direction=direction, **TF32)
+    executable, where = load(
+        next(registry.candidates("igemm_sm90", problem, H100)).plan, problem.inputs, problem.outputs
+    )
+    for values in itertools.permutations((1, 1 + 0.875 * 2**-10)):
+        operands = zip(problem.inputs.values(), values, strict=True)
+        (result,) = executable.run(
+            *(torch.full(view.shape, value, device=where).float() for (view, _), value in operands)
+        )
+        assert (result == 12 * (1 + 2**-10)).all()
+
+
 # Enough tiles that persistent blocks loop, with tails in pixels and in both channel counts.
 BATCH = 350 if HAS_GPU else 6
 
@@ -92,14 +123,24 @@ def test_epilogue_over_many_tiles(solver, config, epilogue):
     verify(solver, half_problem((BATCH // 2, 16, 11, 10), (72, 16, 1, 2), epilogue=epilogue), config)
 
 
-@pytest.mark.parametrize(("direction", "epilogue"), [("fwd", EPILOGUES[2]), ("bwd_data", ())])
-def test_a_small_batch_splits_its_sum(direction, epilogue):
-    c, k = (136, 56) if direction == "fwd" else (56, 136)
-    verify(
-        "igemm_sm90",
-        half_problem((1, c, 7, 7), (k, c, 3, 3), padding=1, direction=direction, epilogue=epilogue),
-        {"split": 1},
+@pytest.mark.parametrize(
+    ("direction", "stride", "epilogue"), [("fwd", 1, EPILOGUES[3]), ("bwd_data", 1, EPILOGUES[4]), ("bwd_data", 2, ())]
+)
+def test_tf32_over_many_tiles(direction, stride, epilogue):
+    problem = half_problem(
+        (BATCH, 68, 9, 11), (44, 68, 1, 1), stride=stride, direction=direction, epilogue=epilogue, **TF32
     )
+    verify("igemm_sm90", problem, None if HAS_GPU else {"tile_m": 64, "tile_n": 64, "resident": 0})
+
+
+@pytest.mark.parametrize(
+    ("direction", "options"),
+    [("fwd", {"epilogue": EPILOGUES[2]}), ("bwd_data", {}), ("bwd_data", TF32 | {"epilogue": EPILOGUES[4]})],
+)
+def test_a_small_batch_splits_its_sum(direction, options):
+    c, k = (136, 56) if direction == "fwd" else (56, 136)
+    problem = half_problem((1, c, 7, 7), (k, c, 3, 3), padding=1, direction=direction, **options)
+    verify("igemm_sm90", problem, {"split": 1})
 
 
 @EACH_DIRECTION
@@ -127,6 +168,8 @@ def test_every_config(solver, channels, direction):
             half_problem((128, 256, 14, 14), (256, 256, 3, 3), direction="bwd_weights", dtype=torch.half),
             6,
         ),
+        ("igemm_sm90", half_problem((128, 256, 14, 14), (1024, 256, 1, 1), epilogue=EPILOGUES[1], **TF32), 3),
+        ("igemm_sm90", half_problem((128, 256, 14, 14), (256, 256, 3, 3), direction="bwd_data", **TF32), 3),
         *[("halo_sm90", half_problem((128, 64, 56, 56), (64, 64, 3, 3), direction=d), 2) for d in DIRECTIONS],
         *[("halo_sm90", half_problem((128, 64, 56, 56), (64, 64, 3, 3), epilogue=e), 1) for e in EPILOGUES[1:3]],
     ],
@@ -141,7 +184,8 @@ def test_compiles_without_spills(solver, problem, count):
     [
         (half_problem((1, 64, 8, 8), (64, 64, 1, 1)), Device("cuda", "A100", 108, 80, 163 << 10), "Hopper"),
         (half_problem((1, 60, 8, 8), (64, 60, 1, 1)), H100, "divisible by 8"),
-        (half_problem((1, 64, 8, 8), (64, 64, 1, 1), dtype=torch.float32), H100, "bf16 and fp16"),
+        (half_problem((1, 64, 8, 8), (64, 64, 1, 1), dtype=torch.float32, tf32=False), H100, "allow TF32"),
+        (half_problem((1, 64, 8, 8), (64, 64, 1, 1), direction="bwd_weights", **TF32), H100, "bf16 and fp16"),
         (half_problem((1, 64, 8, 8), (64, 64, 3, 3), padding=200, dilation=200), H100, "range of TMA"),
         (half_problem((512, 64, 256, 256), (64, 64, 1, 1)), H100, "2^31"),
     ],

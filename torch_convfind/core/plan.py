@@ -42,6 +42,7 @@ class TensorMap:
     """A TMA descriptor, innermost axis first. `strides` are in bytes and leave that axis out.
 
     With `im2col`, `box` holds only the number of channels. Positions outside the tensor read as zero.
+    With `tf32`, loads round fp32 elements to TF32.
     """
 
     address: Address
@@ -51,6 +52,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int = 128  # bytes: 0, 32, 64 or 128
     im2col: Im2col | None = None
+    tf32: bool = False
 
 
 # A mapping is a struct, a tuple an array, and None a null pointer. Members are aligned as in C.

@@ -111,9 +111,9 @@ class Gpu:
 
     def encode(self, tensor: TensorMap) -> bytes:
         """The descriptor, for a placeholder address that the launcher replaces."""
-        api = self._api
+        api, element = self._api, "TFLOAT32" if tensor.tf32 else _MAP_TYPES[tensor.dtype]
         operand = (
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[tensor.dtype]}"),
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(tensor.sizes),
             _PLACEHOLDER_ADDRESS,
             list(map(api.cuuint64_t, tensor.sizes)),

@@ -132,21 +132,24 @@ DEVICE void pin_registers(float (&d)[Count]) {
 #define WGMMA_REGISTERS_192 WGMMA_REGISTERS_160, WGMMA_16(80)
 #define WGMMA_REGISTERS_224 WGMMA_REGISTERS_192, WGMMA_16(96)
 #define WGMMA_REGISTERS_256 WGMMA_REGISTERS_224, WGMMA_16(112)
-#define WGMMA_TYPED(type, n, A, B, KEEP, TA, TB)                                                    \
-  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #KEEP ", 0;"                                \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" WGMMA_LIST_##n  \
-               "}, %" #A ", %" #B ", keep, 1, 1, %" #TA ", %" #TB "; }"                             \
+#define WGMMA_TYPED(shape, n, A, B, KEEP, transposes)                                                            \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #KEEP ", 0;"                                             \
+               "wgmma.mma_async.sync.aligned.m64n" #n shape " {" WGMMA_LIST_##n "}, %" #A ", %" #B               \
+               ", keep, 1, 1" transposes "; }"                                                                   \
                : WGMMA_REGISTERS_##n : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(TransposeA)), "n"(int(TransposeB)))
-#define WGMMA(n, ...)                                                         \
-  if constexpr (2 * Count == n) {                                             \
-    if constexpr (is_same<T, bf16>) WGMMA_TYPED("bf16", n, __VA_ARGS__);      \
-    else WGMMA_TYPED("f16", n, __VA_ARGS__);                                  \
+#define WGMMA(n, A, B, KEEP, TA, TB)                                                                             \
+  if constexpr (2 * Count == n) {                                                                                \
+    if constexpr (is_same<T, float>) WGMMA_TYPED("k8.f32.tf32.tf32", n, A, B, KEEP, "");                         \
+    else if constexpr (is_same<T, bf16>) WGMMA_TYPED("k16.f32.bf16.bf16", n, A, B, KEEP, ", %" #TA ", %" #TB);   \
+    else WGMMA_TYPED("k16.f32.f16.f16", n, A, B, KEEP, ", %" #TA ", %" #TB);                                     \
   }
 
-// d = a b, or d += a b, for a 64 x 16 tile a and a 16 x (2 Count) tile b. A transposed operand is MN-major.
+// d = a b, or d += a b, for 64 rows of a and 2 Count columns of b, over 32 bytes of terms. A transposed operand is
+// MN-major. `float` means TF32.
 template <class T, bool TransposeA, bool TransposeB, int Count>
 DEVICE void wgmma(float (&d)[Count], u64 a, u64 b, bool accumulate) {
   static_assert(Count % 16 == 0 && Count <= 128, "N must be a multiple of 32, up to 256");
+  static_assert(sizeof(T) == 2 || !(TransposeA || TransposeB), "TF32 operands are K-major");
   WGMMA(32, 16, 17, 18, 19, 20)
   WGMMA(64, 32, 33, 34, 35, 36)
   WGMMA(96, 48, 49, 50, 51, 52)

@@ -6,7 +6,7 @@
 
 namespace convfind {
 
-// Every operand in shared memory is rows of 64 elements under the 128-byte swizzle.
+// Every operand in shared memory is rows of 128 bytes under the swizzle of that width.
 constexpr int ROW_BYTES = 128, BOX_BYTES = 64 * ROW_BYTES;
 
 // A wgmma matrix descriptor. `group` is the distance between groups of 8 rows, and `block`, for an MN-major operand,

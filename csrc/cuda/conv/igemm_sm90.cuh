@@ -1,8 +1,8 @@
 // Forward and backward-data as an implicit GEMM on Hopper: pixels x output channels x (taps x source channels).
 //
-// Blocks are persistent. One producer thread streams 64-channel slices of each tap through a ring, by TMA in im2col
-// mode, which also supplies the padding and the tails as zeros. Consumer warpgroups share a tile, or with PINGPONG take
-// alternate tiles. Backward-data reads the same filter transposed, as an MN-major operand.
+// Blocks are persistent. One producer thread streams 128-byte slices of each tap through a ring, by TMA in im2col mode,
+// which also supplies the padding and the tails as zeros. Consumer warpgroups share a tile, or with PINGPONG take
+// alternate tiles. Backward-data reads the same filter as an MN-major operand, or in TF32 a transposed copy of it.
 //
 // Strided backward-data computes each phase of a tile in turn, so that blocks are evenly loaded and dy is read from
 // memory once. Phases without taps are zeroed meanwhile by the producer's idle warps.
@@ -19,7 +19,8 @@ struct IgemmSm90 {
   using T = typename Config::T;
   using Output = IgemmOutput<Config>;
   static constexpr bool PINGPONG = Config::PINGPONG, RESIDENT = Config::RESIDENT_STEPS > 0,
-                        FORWARD = Config::DIRECTION == FWD;
+                        FORWARD = Config::DIRECTION == FWD, K_MAJOR = FORWARD || sizeof(T) == 4;
+  static constexpr int RUN = ROW_BYTES / sizeof(T);
   static constexpr int CONSUMERS = Config::CONSUMERS, SHARERS = PINGPONG ? 1 : CONSUMERS;
   static constexpr int ROW_BLOCKS = Config::ROW_BLOCKS, TILE_M = 64 * ROW_BLOCKS * SHARERS, TILE_N = Config::TILE_N;
   static_assert(!(Config::SPLIT && (RESIDENT || Config::SCATTER)), "a split sum is one phase, loaded as it goes");
@@ -47,7 +48,7 @@ struct IgemmSm90 {
   struct Params {
     TensorMap source, filter;
     typename Output::Params output;
-    int chunks;  // of 64 source channels
+    int chunks;  // of RUN source channels
     int lower_h, lower_w, step_h, step_w;
     int phase_count;
     Phase phases[64];
@@ -99,7 +100,7 @@ struct IgemmSm90 {
                 n = line / grid.height;
       const bool with_filter = !RESIDENT || tile == blockIdx.x;
       u32 resident = shared + RESIDENT_AT;
-      int t = own.first / p.chunks, c = own.first % p.chunks * 64;
+      int t = own.first / p.chunks, c = own.first % p.chunks * RUN;
       for (int step = 0; step < own.count; ++step, resident += FILTER_BYTES, ring.advance()) {
         const Tap tap = p.taps[t];
         const u32 full = ring.fill(SOURCE_BYTES + (with_filter ? FILTER_BYTES : 0));
@@ -110,11 +111,13 @@ struct IgemmSm90 {
           load_im2col(source, p.source, full, c, w, h, n, tap.dw, tap.dh);
         if (with_filter && FORWARD) {
           load_box(filter, p.filter, full, c, tap.index, column);
+        } else if (with_filter && K_MAJOR) {
+          load_box(filter, p.filter, full, c, column, tap.index);
         } else if (with_filter) {
           UNROLLED (int i = 0; i < TILE_N / 64; ++i)
             load_box(filter + i * BOX_BYTES, p.filter, full, column + 64 * i, tap.index, c);
         }
-        if ((c += 64) == 64 * p.chunks) c = 0, ++t;
+        if ((c += RUN) == RUN * p.chunks) c = 0, ++t;
       }
     }
     release_next_kernel();
@@ -148,9 +151,9 @@ struct IgemmSm90 {
           UNROLLED (int k = 0; k < 4; ++k)
             UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
               UNROLLED (int n = 0; n < TILE_N; n += MMA_N)
-                wgmma<T, false, !FORWARD>(
+                wgmma<T, false, !K_MAJOR>(
                     reinterpret_cast<float (&)[MMA_N / 2]>(sums[m][n / 2]), advanced(a, m * BOX_BYTES + 32 * k),
-                    advanced(b, n * ROW_BYTES + (FORWARD ? 32 : 16 * ROW_BYTES) * k), step > 0 || k > 0);
+                    advanced(b, n * ROW_BYTES + (K_MAJOR ? 32 : 16 * ROW_BYTES) * k), step > 0 || k > 0);
         };
         const auto pass_turn = [&] {
           if constexpr (PINGPONG) turns.pass();

@@ -1,10 +1,11 @@
-// The epilogue of igemm_sm90.cuh. Each warp works alone, on pieces of 16 pixels x 64 channels.
+// The epilogue of igemm_sm90.cuh. Each warp works alone, on pieces of 16 pixels x 128 bytes of channels.
 //
 // A piece goes from registers to a swizzled buffer, and from there to memory by TMA, or with SCATTER (the phases of
 // strided backward-data) by 16-byte stores. A residual is copied into the same buffers while the tile is multiplied.
 // With a bias, BatchNorm or statistics, the plan keeps each block to one run of output channels.
 #pragma once
 
+#include "common/bits.cuh"
 #include "common/epilogue.cuh"
 #include "common/pipeline_sm90.cuh"
 
@@ -14,7 +15,9 @@ template <class Config>
 class IgemmOutput {
   using T = typename Config::T;
   using Fused = Epilogue<Config>;
-  static constexpr int ROW_BLOCKS = Config::ROW_BLOCKS, TILE_N = Config::TILE_N, CHUNKS = TILE_N / 64;
+  static constexpr int RUN = ROW_BYTES / sizeof(T), VECTOR = 16 / sizeof(T), PER_LANE = RUN / 32;
+  static constexpr int ROW_BLOCKS = Config::ROW_BLOCKS, TILE_N = Config::TILE_N, CHUNKS = TILE_N / RUN;
+  using Moments = Packet<float2, PER_LANE>;
   static constexpr int WARPS = 4 * Config::CONSUMERS, PIECE_BYTES = 16 * ROW_BYTES, BUFFERS = Config::BUFFERS;
   static constexpr int AFFINE_AT = WARPS * BUFFERS * PIECE_BYTES, CONSUMER_BARRIER = 3;
   static constexpr int MOMENTS_AT = AFFINE_AT + (Fused::HAS_AFFINE ? TILE_N * 8 : 0);
@@ -78,10 +81,10 @@ class IgemmOutput {
     }
     UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
       UNROLLED (int n = 0; n < CHUNKS; ++n) {
-        if (n > 0 && column_ + 64 * n >= p_.channels) continue;
+        if (n > 0 && column_ + RUN * n >= p_.channels) continue;
         u8* piece = buffer(Fused::HAS_RESIDUAL ? m * CHUNKS + n : next_buffer_++ % BUFFERS);
         if constexpr (!Fused::HAS_RESIDUAL) await_buffers<BUFFERS - 1>();
-        stage(shared_address(piece), &sums[m][32 * n], n, zero);
+        stage(piece, &sums[m][RUN / 2 * n], n, zero);
         if constexpr (SCATTER) {
           __syncwarp();
           for_each_vector(m, n, [&](u32 in_piece, int offset, bool real) {
@@ -92,7 +95,7 @@ class IgemmOutput {
           fence_async_proxy();
           __syncwarp();
           if (lane() == 0) {
-            store_box(p_.map, shared_address(piece), column_ + 64 * n, pixel_ + 64 * m);
+            store_box(p_.map, shared_address(piece), column_ + RUN * n, pixel_ + 64 * m);
             commit_stores();
           }
         }
@@ -137,7 +140,7 @@ class IgemmOutput {
         if (!__shfl_sync(~0u, empty, i)) continue;
         uint4* vectors = reinterpret_cast<uint4*>(p.values + (first + i) * p.channels);
 #pragma unroll 1
-        for (u32 v = lane(); v < p.channels / 8; v += 32) vectors[v] = {};
+        for (u32 v = lane(); v < p.channels / VECTOR; v += 32) vectors[v] = {};
       }
     }
   }
@@ -145,8 +148,8 @@ class IgemmOutput {
  private:
   static DEVICE int lane() { return threadIdx.x % 32; }
   DEVICE u32 own_column() const { return blockIdx.x % p_.grid.column_tiles * TILE_N; }
-  DEVICE float4& own_moments(int chunk) const {
-    return reinterpret_cast<float4*>(shared_ + MOMENTS_AT)[(warp_ * CHUNKS + chunk) * 32 + lane()];
+  DEVICE Moments& own_moments(int chunk) const {
+    return reinterpret_cast<Moments*>(shared_ + MOMENTS_AT)[(warp_ * CHUNKS + chunk) * 32 + lane()];
   }
   DEVICE u8* buffer(u32 index) const { return shared_ + (warp_ * BUFFERS + index) * PIECE_BYTES; }
 
@@ -169,36 +172,52 @@ class IgemmOutput {
   // Calls `visit(byte in the piece, element in the output, whether that exists)` for this lane's four vectors.
   template <class Visit>
   DEVICE void for_each_vector(int m, int n, const Visit& visit) const {
-    const u32 channel = column_ + 64 * n + lane() % 8 * 8;
+    const u32 channel = column_ + RUN * n + lane() % 8 * VECTOR;
     UNROLLED (int first = 0; first < 16; first += 4) {
       const int row = first + lane() / 8, offset = __shfl_sync(~0u, offsets_[m], row);
       visit(swizzled(row, lane() % 8), offset + channel, offset >= 0 && channel < p_.channels);
     }
   }
 
-  DEVICE void stage(u32 piece, const float* sums, int chunk, bool zero) const {
-    const auto* affines = reinterpret_cast<const float4*>(shared_ + AFFINE_AT) + 32 * chunk + lane() % 4;
-    UNROLLED (int j = 0; j < 4; ++j) {
-      const u32 row = piece + swizzled(lane() % 16, 2 * j + lane() / 16);
-      u32 pairs[4] = {};
-      if constexpr (Fused::HAS_RESIDUAL) load_matrices(pairs, row);
-      UNROLLED (int i = 0; i < 4; ++i) {
-        const float4 affine = Fused::HAS_AFFINE ? affines[8 * j + i / 2 * 4] : float4{};
-        const float2 residual = unpack<T>(pairs[i]);
-        const float* pair = sums + 8 * j + 2 * i;
-        pairs[i] = pack<T>(Fused::apply(p_.epilogue, zero ? 0.f : pair[0], {affine.x, affine.y}, residual.x),
-                           Fused::apply(p_.epilogue, zero ? 0.f : pair[1], {affine.z, affine.w}, residual.y));
+  // Sums `2 i` and `2 i + 1` are two channels, from `8 (i / 2) + 2 (lane % 4)`, of pixel `8 (i % 2) + lane / 4`.
+  DEVICE void stage(u8* piece, const float* sums, int chunk, bool zero) const {
+    const auto* affines = reinterpret_cast<const float4*>(shared_ + AFFINE_AT) + RUN / 2 * chunk + lane() % 4;
+    const auto finished = [&](int i, float2 residual) {
+      const float4 affine = Fused::HAS_AFFINE ? affines[i / 2 * 4] : float4{};
+      return float2{Fused::apply(p_.epilogue, zero ? 0.f : sums[2 * i], {affine.x, affine.y}, residual.x),
+                    Fused::apply(p_.epilogue, zero ? 0.f : sums[2 * i + 1], {affine.z, affine.w}, residual.y)};
+    };
+    if constexpr (sizeof(T) == 4) {
+      UNROLLED (int i = 0; i < 8; ++i) {
+        u8* unit = piece + swizzled(i % 2 * 8 + lane() / 4, i / 2 * 2 + lane() % 4 / 2);
+        float2& pair = reinterpret_cast<float2*>(unit)[lane() % 2];
+        pair = finished(i, Fused::HAS_RESIDUAL ? pair : float2{});
       }
-      store_matrices(row, pairs);
+    } else {
+      UNROLLED (int j = 0; j < 4; ++j) {
+        const u32 row = shared_address(piece) + swizzled(lane() % 16, 2 * j + lane() / 16);
+        u32 pairs[4] = {};
+        if constexpr (Fused::HAS_RESIDUAL) load_matrices(pairs, row);
+        UNROLLED (int i = 0; i < 4; ++i) {
+          const float2 pair = finished(4 * j + i, unpack<T>(pairs[i]));
+          pairs[i] = pack<T>(pair.x, pair.y);
+        }
+        store_matrices(row, pairs);
+      }
     }
   }
 
-  // Each lane reads two channels down the staged piece, so no lane needs another's sums.
-  static DEVICE void add_to_moments(const u8* piece, float4& moments, int rows) {
-    float4 own = {};
+  // Each lane reads four bytes of channels down the staged piece, so no lane needs another's sums.
+  static DEVICE void add_to_moments(const u8* piece, Moments& moments, int rows) {
+    Moments own = {};
     const auto add = [&](int row) {
-      const float2 v = unpack<T>(*reinterpret_cast<const u32*>(piece + swizzled(row, lane() / 4) + lane() % 4 * 4));
-      own = {own.x + v.x, own.y + v.x * v.x, own.z + v.y, own.w + v.y * v.y};
+      const u32 word = *reinterpret_cast<const u32*>(piece + swizzled(row, lane() / 4) + lane() % 4 * 4);
+      float2 pair = {__uint_as_float(word), 0};
+      if constexpr (sizeof(T) == 2) pair = unpack<T>(word);
+      UNROLLED (int i = 0; i < PER_LANE; ++i) {
+        const float v = i ? pair.y : pair.x;
+        own.values[i].x += v, own.values[i].y += v * v;
+      }
     };
     if (rows >= 16) {
       UNROLLED (int row = 0; row < 16; ++row) add(row);
@@ -206,7 +225,9 @@ class IgemmOutput {
 #pragma unroll 1
       for (int row = 0; row < rows; ++row) add(row);
     }
-    moments = {moments.x + own.x, moments.y + own.y, moments.z + own.z, moments.w + own.w};
+    Moments total = moments;
+    UNROLLED (int i = 0; i < PER_LANE; ++i) total.values[i].x += own.values[i].x, total.values[i].y += own.values[i].y;
+    moments = total;
   }
 
   const Params& p_;

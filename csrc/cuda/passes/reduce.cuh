@@ -1,6 +1,7 @@
 // Adds up the partial results of a split reduction, always in the same order.
 #pragma once
 
+#include "common/bits.cuh"
 #include "common/epilogue.cuh"
 #include "common/ptx.cuh"
 
@@ -58,15 +59,16 @@ struct SumPartials {
   }
 };
 
-// partials[part][pixel][channel] through the epilogue to a 16-bit channels-last image, two channels a thread.
+// partials[part][pixel][channel] through the epilogue to a channels-last image, two channels a thread.
 template <class Config>
 struct FinishImage {
   using T = typename Config::T;
   using Fused = Epilogue<Config>;
+  using Pair = Packet<T, 2>;
 
   struct Params {
     const float2* partials;
-    u32* out;
+    Pair* out;
     u32 pairs, channels, parts;
     EpilogueParams epilogue;
   };
@@ -77,15 +79,15 @@ struct FinishImage {
     await_previous_kernel();
     if (pair >= p.pairs) return;
     const auto low = Fused::channel(p.epilogue, channel), high = Fused::channel(p.epilogue, channel + 1);
-    const float2 residual = unpack<T>(Fused::HAS_RESIDUAL ? static_cast<const u32*>(p.epilogue.residual)[pair] : 0);
+    const Pair residual = Fused::HAS_RESIDUAL ? static_cast<const Pair*>(p.epilogue.residual)[pair] : Pair{};
     float2 total = {};
 #pragma unroll 8
     for (u32 part = 0; part < p.parts; ++part) {
       const float2 one = p.partials[part * p.pairs + pair];
       total = {total.x + one.x, total.y + one.y};
     }
-    p.out[pair] = pack<T>(Fused::apply(p.epilogue, total.x, low, residual.x),
-                          Fused::apply(p.epilogue, total.y, high, residual.y));
+    p.out[pair] = {narrow<T>(Fused::apply(p.epilogue, total.x, low, widen(residual.values[0]))),
+                   narrow<T>(Fused::apply(p.epilogue, total.y, high, widen(residual.values[1])))};
   }
 };
 

@@ -1,4 +1,4 @@
-// The twin of csrc/cuda/common/hopper.cuh, for 16-bit tensors. Loads land at once; stores and wgmma at their wait.
+// The twin of csrc/cuda/common/hopper.cuh. Loads land at once; stores and wgmma at their wait.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -9,7 +9,7 @@ namespace convfind {
 struct alignas(64) TensorMap {
   u8* base;
   i64 strides[4];
-  int sizes[4], box[4], swizzle, lower[2], upper[2], stride[2], pixels;
+  int sizes[4], box[4], swizzle, lower[2], upper[2], stride[2], pixels, tf32;
 };
 
 struct MemoryBarrier {
@@ -35,8 +35,8 @@ inline void await_barrier(u32 barrier, u32 parity) {
 inline void fence_async_proxy() {}
 inline void prefetch_map(const TensorMap&) {}
 
-inline u16& swizzled_element(u32 address, int swizzle) {
-  return *reinterpret_cast<u16*>(emulator::shared(address ^ (swizzle ? address >> 3 & (swizzle - 16) : 0), 2, 2));
+inline u8* swizzled_element(u32 address, int swizzle, int bytes) {
+  return emulator::shared(address ^ (swizzle ? address >> 3 & (swizzle - 16) : 0), bytes, bytes);
 }
 
 // Moves one run of the innermost axis, and returns the shared address after it.
@@ -45,11 +45,17 @@ inline u32 move_row(const TensorMap& map, u32 shared, const int (&at)[4], bool s
   u8* row = map.base;
   for (int axis = 1; axis < 4; ++axis)
     inside &= at[axis] >= 0 && at[axis] < map.sizes[axis], row += at[axis] * map.strides[axis];
-  if (at[0] % 8) emulator::fail("a TMA box starts off a 16-byte boundary");
-  for (int c = at[0]; c < at[0] + map.box[0]; ++c, shared += 2) {
-    u16* global = inside && c >= 0 && c < map.sizes[0] ? reinterpret_cast<u16*>(row) + c : nullptr;
-    if (!store) swizzled_element(shared, map.swizzle) = global ? *global : 0;
-    if (store && global) *global = swizzled_element(shared, map.swizzle);
+  const int bytes = map.strides[0];
+  if (at[0] * bytes % 16) emulator::fail("a TMA box starts off a 16-byte boundary");
+  for (int c = at[0]; c < at[0] + map.box[0]; ++c, shared += bytes) {
+    u8 *global = inside && c >= 0 && c < map.sizes[0] ? row + c * bytes : nullptr,
+       *held = swizzled_element(shared, map.swizzle, bytes);
+    u8 *from = store ? held : global, *to = store ? global : held;
+    if (to && bytes == 2) *reinterpret_cast<u16*>(to) = from ? *reinterpret_cast<u16*>(from) : 0;
+    if (to && bytes == 4) {
+      const u32 word = from ? *reinterpret_cast<u32*>(from) : 0;
+      *reinterpret_cast<u32*>(to) = map.tf32 ? round_to_tf32(word) : word;
+    }
   }
   return shared;
 }
@@ -78,7 +84,7 @@ inline void load_im2col(u32 to, const TensorMap& map, u32 barrier, int c, int w,
     if ((w += map.stride[0]) > last_w) w = map.lower[0], h += map.stride[1];
     if (h > last_h) h = map.lower[1], ++n;
   }
-  update_barrier(barrier, 0, -2 * map.pixels * map.box[0]);
+  update_barrier(barrier, 0, -map.strides[0] * map.pixels * map.box[0]);
 }
 
 inline void store_box(const TensorMap& map, u32 from, int c, int w, int h = 0, int n = 0) {
@@ -99,14 +105,16 @@ template <int Count>
 void grow_registers() {}
 
 // Element (mn, k) of the swizzled operand that a matrix descriptor names.
-template <bool MnMajor>
-u16 operand_element(u64 descriptor, int mn, int k) {
+template <class T, bool MnMajor>
+float operand_element(u64 descriptor, int mn, int k) {
   const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4,
             stride = (descriptor >> 32 & 0x3fff) << 4;
   const int swizzle = 256 >> (descriptor >> 62), run = swizzle / 2;
   const u32 offset = MnMajor ? mn / run * leading + mn % run * 2 + k / 8 * stride + k % 8 * swizzle
-                             : mn / 8 * stride + mn % 8 * swizzle + k * 2;
-  return swizzled_element(start + offset, swizzle);
+                             : mn / 8 * stride + mn % 8 * swizzle + k * sizeof(T);
+  const u8* element = swizzled_element(start + offset, swizzle, sizeof(T));
+  if constexpr (sizeof(T) == 4) return __uint_as_float(*reinterpret_cast<const u32*>(element) & ~0x1fffu);
+  return widen(*reinterpret_cast<const T*>(element));
 }
 
 template <class T, bool TransposeA, bool TransposeB, int Count>
@@ -115,12 +123,11 @@ void wgmma(float (&d)[Count], u64 a, u64 b, bool accumulate) {
     float* d = static_cast<float*>(const_cast<void*>(m.pointer));
     const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
     if (!m.numbers[0]) std::memset(d, 0, 4 * Count);
-    for (int k = 0; k < 16; ++k) {
-      const float upper = widen(T{operand_element<TransposeA>(m.words[0], row, k)}),
-                  lower = widen(T{operand_element<TransposeA>(m.words[0], row + 8, k)});
+    for (int k = 0; k < 32 / sizeof(T); ++k) {
+      const float upper = operand_element<T, TransposeA>(m.words[0], row, k),
+                  lower = operand_element<T, TransposeA>(m.words[0], row + 8, k);
       for (int i = 0; i < Count / 2; ++i) {
-        const float value =
-            widen(T{operand_element<TransposeB>(m.words[1], i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k)});
+        const float value = operand_element<T, TransposeB>(m.words[1], i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
         d[i / 2 * 4 + i % 2] += upper * value, d[i / 2 * 4 + 2 + i % 2] += lower * value;
       }
     }

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from dataclasses import dataclass
 
 from ...core.device import Device
 from ...core.plan import Address, Im2col, TensorMap, ceil_div
-from ...core.problem import Problem
+from ...core.problem import VECTOR_BYTES, Problem
 from .phases import Phase, phases
 from .requirements import unless_half_channels_last
 
@@ -19,23 +21,29 @@ MOST_STAGES = 8
 _TILE_ELEMENTS_PER_US, _LOADED_BYTES_PER_US, MEMORY_BYTES_PER_US = 49e3, 100e3, 3e6
 
 
-def unless_dense_on_hopper(problem: Problem, device: Device) -> str | None:
+def unless_dense_on_hopper(problem: Problem, device: Device, or_tf32: bool = False) -> str | None:
     if device.arch != 90:
         return "it needs a Hopper GPU (compute capability 9.0)"
     if problem.geometry.groups > 1:
         return "it takes no groups"
-    if problem.x.shape[1] % 8 or problem.y.shape[1] % 8:
-        return "TMA needs channel counts divisible by 8"
-    return unless_half_channels_last(problem, device)
+    vector = VECTOR_BYTES // problem.dtype.itemsize
+    if problem.x.shape[1] % vector or problem.y.shape[1] % vector:
+        return f"TMA needs channel counts divisible by {vector}"
+    return unless_half_channels_last(problem, device, or_tf32)
 
 
-def _map(
+def run_of(problem: Problem) -> int:
+    """The elements in a row of shared memory."""
+    return ROW_BYTES // problem.dtype.itemsize
+
+
+def dense_map(
     problem: Problem, buffer: str, sizes: tuple[int, ...], box: tuple[int, ...], walk: Im2col | None = None
 ) -> TensorMap:
-    strides = [2 * sizes[0]]
-    for size in sizes[1:-1]:
-        strides.append(strides[-1] * size)
-    return TensorMap(Address(buffer), problem.dtype, sizes, tuple(strides), (64, *box), im2col=walk)
+    """`sizes` are innermost first. `box` leaves that axis out, of which it takes one run."""
+    strides = tuple(itertools.accumulate(sizes[:-1], operator.mul, initial=problem.dtype.itemsize))[1:]
+    rounds = problem.tf32 and buffer != problem.output
+    return TensorMap(Address(buffer), problem.dtype, sizes, strides, (run_of(problem), *box), im2col=walk, tf32=rounds)
 
 
 def _image_sizes(problem: Problem, name: str) -> tuple[int, ...]:
@@ -44,20 +52,20 @@ def _image_sizes(problem: Problem, name: str) -> tuple[int, ...]:
 
 
 def pixels_map(problem: Problem, name: str, pixels: int) -> TensorMap:
-    """An image as a matrix [pixel][channel], in boxes of 64 channels."""
+    """An image as a matrix [pixel][channel], in boxes of a run of channels."""
     c, w, h, n = _image_sizes(problem, name)
-    return _map(problem, name, (c, w * h * n), (pixels,))
+    return dense_map(problem, name, (c, w * h * n), (pixels,))
 
 
 def patch_map(problem: Problem, name: str, height: int, width: int) -> TensorMap:
-    """An image, or the residual, in rectangles of 64 channels."""
-    return _map(problem, name, _image_sizes(problem, name), (width, height, 1))
+    """An image, or the residual, in rectangles of a run of channels."""
+    return dense_map(problem, name, _image_sizes(problem, name), (width, height, 1))
 
 
 def filter_map(problem: Problem, filters: int) -> TensorMap:
-    """The weight as [filter][tap][channel], in boxes of 64 channels of one tap."""
+    """The weight as [filter][tap][channel], in boxes of a run of channels of one tap."""
     k, c, r, s = problem.w.shape
-    return _map(problem, "w", (c, r * s, k), (1, filters))
+    return dense_map(problem, "w", (c, r * s, k), (1, filters))
 
 
 def overlapped(*times: float) -> float:
@@ -66,12 +74,12 @@ def overlapped(*times: float) -> float:
 
 
 def step_us(tile_m: int, tile_n: int, stage_bytes: float) -> float:
-    """An estimate, only for ordering configs, of one processor loading and multiplying 64 terms of a tile."""
+    """An estimate, only for ordering configs, of one processor loading and multiplying one run of a tile's terms."""
     return overlapped(tile_m * tile_n / _TILE_ELEMENTS_PER_US, stage_bytes / _LOADED_BYTES_PER_US)
 
 
 def memory_us(problem: Problem) -> float:
-    return 2 * sum(view.numel for view in problem.views.values()) / MEMORY_BYTES_PER_US
+    return problem.dtype.itemsize * sum(view.numel for view in problem.views.values()) / MEMORY_BYTES_PER_US
 
 
 def stages_that_fit(free_bytes: int, stage_bytes: int) -> int:
@@ -100,7 +108,7 @@ class Walk:
         if self.is_pointwise:
             return pixels_map(problem, self.source, pixels)
         walk = Im2col(self.lower[::-1], self.upper[::-1], self.step[::-1], pixels)
-        return _map(problem, self.source, _image_sizes(problem, self.source), (), walk)
+        return dense_map(problem, self.source, _image_sizes(problem, self.source), (), walk)
 
 
 @functools.lru_cache(maxsize=64)

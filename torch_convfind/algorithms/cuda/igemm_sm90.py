@@ -8,17 +8,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ...core.device import Device
-from ...core.plan import Address, Int64, Kernel, Launch, Params, Plan, ceil_div
+from ...core.plan import Address, Int64, Kernel, Launch, Params, Plan, TensorMap, ceil_div
 from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
 from ...core.solver import Config, Solver
+from ...core.view import View
 from .. import epilogue
 from ..passes import reduce
+from ..passes.transpose import transpose
 from . import hopper, igemm_sm90_weights
 from .hopper import ROW_BYTES
 
 _MOST_PHASES, _MOST_TAPS, _MOST_STRIDE = 64, 128, 8
 _MOST_SHARES = 16
 _PIECE_BYTES = 16 * ROW_BYTES
+_TURNED = "turned_filter"
 # tile_m, tile_n, consumers, pingpong
 _TILES = (
     *((m, n, 2, 1) for m, n in ((128, 128), (128, 64), (64, 128), (64, 256), (64, 64))),
@@ -62,7 +65,7 @@ class _Tiling:
 
     @property
     def chunks(self) -> int:
-        return ceil_div(self.problem.views[self.walk.source].shape[1], 64)
+        return ceil_div(self.problem.views[self.walk.source].shape[1], hopper.run_of(self.problem))
 
     @property
     def steps(self) -> int:
@@ -100,7 +103,7 @@ class _Tiling:
     def buffers(self) -> int:
         """For each warp's output. A second lets it stage one piece while the last is stored, but not at any price."""
         if self.problem.has("residual"):
-            return self.row_blocks * self.tile_n // 64
+            return self.row_blocks * self.tile_n // hopper.run_of(self.problem)
         return 2 if self._stages_with(2) >= min(4, self._stages_with(1)) else 1
 
     @property
@@ -121,7 +124,8 @@ class _Tiling:
     @property
     def estimate_us(self) -> float:
         multiply = self.steps / self.shares * hopper.step_us(self.tile_m, self.tile_n, self.stage_bytes)
-        store = self.tile_m * self.tile_n * len(self.walk.phases) / (30e3 if self.problem.epilogue else 60e3)
+        stored_bytes = self.tile_m * self.tile_n * len(self.walk.phases) * self.problem.dtype.itemsize
+        store = stored_bytes / (60e3 if self.problem.epilogue else 120e3)
         tile = max(multiply, store / 2) if self.pingpong else multiply + store
         filters = self.resident * self.steps * hopper.step_us(0, 0, self.tile_n * ROW_BYTES)
         waves = ceil_div(self.tiles, self.blocks) * ceil_div(self.blocks, self.device.processors)
@@ -132,6 +136,17 @@ def _packed(layout: str, rows: Iterable[tuple[int, ...]], length: int) -> tuple[
     """An array of four-byte structs."""
     words = [struct.unpack("i", struct.pack(layout, *row))[0] for row in rows]
     return (*words, *[0] * (length - len(words)))
+
+
+def _filter(tiling: _Tiling) -> tuple[TensorMap, Plan]:
+    """Its map, and what must run first. wgmma cannot transpose TF32, so backward-data reads [tap][channel][filter]."""
+    problem = tiling.problem
+    if problem.direction == "fwd" or not problem.tf32:
+        return hopper.filter_map(problem, tiling.tile_n if problem.direction == "fwd" else 64), Plan(())
+    k, c, r, s = problem.w.shape
+    turn = transpose(problem.dtype, "w", View.dense((1, k, r * s * c)), _TURNED, to_dense=True)
+    scratch = Plan((), {_TURNED: problem.w.numel * problem.dtype.itemsize})
+    return hopper.dense_map(problem, _TURNED, (k, c, r * s), (tiling.tile_n, 1)), turn + scratch
 
 
 def _launch(tiling: _Tiling) -> Launch:
@@ -170,7 +185,7 @@ def _launch(tiling: _Tiling) -> Launch:
     }
     params: Params = {
         "source": walk.map(problem, tiling.tile_m),
-        "filter": hopper.filter_map(problem, tiling.tile_n if problem.direction == "fwd" else 64),
+        "filter": _filter(tiling)[0],
         "output": output,
         "chunks": tiling.chunks,
         **dict(zip(("lower_h", "lower_w", "step_h", "step_w"), (*walk.lower, *walk.step), strict=True)),
@@ -186,11 +201,11 @@ def _launch(tiling: _Tiling) -> Launch:
 
 
 def _plan(tiling: _Tiling) -> Plan:
-    problem = tiling.problem
+    problem, first = tiling.problem, _filter(tiling)[1]
     if tiling.split:
         sums = _launch(replace(tiling, problem=replace(problem, epilogue=())))
-        return Plan((sums,)) + reduce.finish_image(problem, tiling.shares)
-    return Plan((_launch(tiling),)) + reduce.finish_statistics(problem, tiling.blocks // tiling.column_tiles)
+        return first + Plan((sums,)) + reduce.finish_image(problem, tiling.shares)
+    return first + Plan((_launch(tiling),)) + reduce.finish_statistics(problem, tiling.blocks // tiling.column_tiles)
 
 
 class IgemmSm90(Solver):
@@ -199,7 +214,7 @@ class IgemmSm90(Solver):
     shortlist = 5
 
     def declines(self, problem: Problem, device: Device) -> str | None:
-        if reason := hopper.unless_dense_on_hopper(problem, device):
+        if reason := hopper.unless_dense_on_hopper(problem, device, or_tf32=problem.direction != "bwd_weights"):
             return reason
         if max(problem.geometry.stride) > _MOST_STRIDE or problem.w.shape[2] * problem.w.shape[3] > _MOST_TAPS:
             return f"it takes strides up to {_MOST_STRIDE} and up to {_MOST_TAPS} taps"

@@ -52,7 +52,7 @@ def sum_partials(
 
 
 def finish_image(problem: Problem, parts: int) -> Plan:
-    """Declares `PARTIALS`, `parts` fp32 copies of a 16-bit channels-last output, and sums them through the epilogue."""
+    """Declares `PARTIALS`, `parts` fp32 copies of a channels-last output, and sums them through the epilogue."""
     pairs, name = problem.output_view.numel // 2, f"finish_image_{DTYPE_NAMES[problem.dtype]}"
     kernel = Kernel(name, "passes/reduce.cuh", "FinishImage", epilogue.constants(problem), THREADS)
     params: Params = {
