@@ -1,13 +1,12 @@
 """Builds the extension through ninja. It takes raw pointers and links no libtorch, so it serves every torch version."""
 
 import os
+import re
 import shlex
-import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
 
-import ninja
 import pybind11
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
@@ -28,23 +27,28 @@ def for_ninja(*words: str) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
+def ninja_path(path: str | Path) -> str:
+    return re.sub("[$ :]", r"$\g<0>", str(Path(path).resolve()))
+
+
 class NinjaBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
         folder, target = Path("build/objects"), Path(self.get_ext_fullpath(extension.name))  # kept between builds
         compiler = shlex.split(os.environ.get("CXX", "c++"))
         command = for_ninja(*compiler, *FLAGS, *(f"-I{Path(path).resolve()}" for path in ("csrc", "csrc/cuda")))
+        objects = {source: f"{source.replace('/', '_')}.o" for source in extension.sources}
+        lines = [
+            f"rule compile\n  command = {command} $own -MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc",
+            f"rule link\n  command = {command} -shared $in -o $out",
+            f"build {ninja_path(target)}: link {' '.join(objects.values())}",
+        ]
+        for source, compiled in objects.items():
+            lines.append(f"build {compiled}: compile {ninja_path(source)}\n  own = {for_ninja(*own_flags(source))}")
         for path in (folder, target.parent):
             path.mkdir(parents=True, exist_ok=True)
-        with (folder / "build.ninja").open("w") as file:
-            rules = ninja.Writer(file, width=1 << 20)
-            rules.rule("compile", f"{command} $own -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
-            rules.rule("link", f"{command} -shared $in -o $out")
-            objects = [f"{source.replace('/', '_')}.o" for source in extension.sources]
-            for source, compiled in zip(extension.sources, objects, strict=True):
-                escaped = str(Path(source).resolve()).replace("$", "$$")
-                rules.build(compiled, "compile", escaped, variables={"own": for_ninja(*own_flags(source))})
-            rules.build(str(target.resolve()).replace("$", "$$"), "link", objects)
-        subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=True)
+        (folder / "build.ninja").write_text("\n".join(lines) + "\n")
+        programs = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+        subprocess.run(["ninja", "-C", folder], check=True, env=os.environ | {"PATH": programs})
 
 
 setup(
