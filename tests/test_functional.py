@@ -106,6 +106,26 @@ def test_autocast(device, dtype):
         assert (ours - exact).norm() < 2 * torch.finfo(dtype).eps * exact.norm()
 
 
+@pytest.mark.parametrize("solver", ["direct", "aten"])
+def test_autocast_reads_the_weight_anew_and_differentiates_twice(device, solver):
+    tensors = leaves(device, (2, 8, 6, 6), (16, 8, 3, 3), (16,), dtype=torch.float32)
+
+    def derivatives(conv, twice):
+        with torch.autocast(device, torch.bfloat16):
+            y = conv(*tensors).float()
+        grads = torch.autograd.grad(y.square().sum(), tensors, create_graph=twice)
+        return torch.autograd.grad(grads[0].square().sum(), tensors) if twice else (y, *grads)
+
+    with cf.using(solver):
+        for twice in (False, False, False, True):
+            tensors[1].data.normal_()
+            for ours, stock in zip(derivatives(cf.conv2d, twice), derivatives(F.conv2d, twice), strict=True):
+                assert ours.dtype == stock.dtype
+                assert (ours - stock).norm() < 0.02 * stock.norm()
+    with pytest.raises(RuntimeError, match="type"):  # the same operands, outside autocast
+        cf.conv2d(tensors[0].bfloat16(), tensors[1], tensors[2].bfloat16())
+
+
 def test_unaligned_and_negated_views_of_a_cached_shape(device):
     x, w = leaves(device, (2, 8, 6, 6), (8, 8, 3, 3), dtype=torch.bfloat16)
     x, w = channels_last(x).detach(), channels_last(w).detach()

@@ -19,6 +19,7 @@ from torch_convfind.records import exchange, shipped, store
 from torch_convfind.records.environment import environment
 from torch_convfind.records.record import Record, Result
 from torch_convfind.runtime import compiler
+from torch_convfind.search.entrants import result_of
 
 from ..support import Planted, forget, plant_record
 from .common import WEIGHT, convolve, problem
@@ -190,6 +191,16 @@ def test_h100_records_serve_any_h100(ship, name, applies):
     ship()
     proposals = choosing.proposals(problem(device="cuda"), replace(H100, name=name, processors=114), Policy())
     assert [(p.verdict.solver, p.is_checked) for p in proposals][:1] == [("direct", False)] * applies
+
+
+@pytest.mark.parametrize(("ours_us", "python_us", "winner"), [(55, 0, "aten"), (55, 10, "direct"), (65, 10, "aten")])
+def test_fused_training_charges_stock_for_its_host_time(fresh, ours_us, python_us, winner):
+    on_gpu = problem(device="cuda")
+    stock, ours = (result_of(next(registry.candidates(name, on_gpu, H100))) for name in ("aten", "direct"))
+    results = replace(stock, time_us=50.0), replace(ours, time_us=ours_us)
+    store.save(Record(on_gpu, environment(H100), results, "found"))
+    proposals = choosing.proposals(on_gpu, H100, Policy(python_us=python_us))
+    assert next(proposals).verdict.solver == winner
 
 
 def test_the_packages_records_are_small_and_name_its_solvers():

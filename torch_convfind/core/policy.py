@@ -36,6 +36,7 @@ class Tuning:
 class Policy:
     selections: tuple[Selection, ...] = ()
     tuning: Tuning | None = None
+    python_us: float = 0  # added to the recorded time of a GPU plan that runs Python, for the host time that it takes
 
     def allows(self, solver: str, direction: Direction) -> bool:
         return all(selection.allows(solver, direction) for selection in self.selections)

@@ -26,13 +26,16 @@ _cudnn_enabled, _mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkl
 class Choice:
     """The solver for one kind of call."""
 
-    __slots__ = ("_run", "_usage", "interim", "is_stock", "problem", "shortcut", "verdict")
+    __slots__ = ("_run", "_usage", "backward", "copy", "interim", "is_stock", "problem", "shortcut", "verdict")
 
     def __init__(self, decision: choosing.Decision, where: torch.device, usage: Usage) -> None:
         candidate, self.verdict, self.interim = decision
         self.problem, self.is_stock = candidate.problem, self.verdict.solver == STOCK
         self._run, self._usage = candidate.load(where).run, usage
-        self.shortcut: Any = None  # see ops/shortcut.py
+        # What ops/ keeps for a forward choice: a `Shortcut`, a `WeightCopy`, and the `Replays` of its gradients.
+        self.shortcut: Any = None
+        self.copy: Any = None
+        self.backward: Any = None
 
     def count(self) -> None:
         usage = self._usage
@@ -83,6 +86,18 @@ def choose(
     if tensors is None:  # sparse, nested, batched and opaque tensors have no strides or address
         return None
     problem = describe(direction, geometry, epilogue, inputs, like)
+    return _miss(problem, inputs, scope, key) if problem else None
+
+
+def choose_narrowed(geometry: Geometry, epilogue: Ops, inputs: Sequence[torch.Tensor], scope: Scope) -> Choice | None:
+    """The forward choice for these inputs once their weight has been cast to the type of the first."""
+    tensors = signature(*inputs)
+    key = (geometry, tensors, flags())
+    if (choice := scope.choices.get(key)) is not None or tensors is None:
+        return choice
+    x, w, *rest = inputs
+    inputs = (x, torch.empty_like(w, dtype=x.dtype).requires_grad_(w.requires_grad), *rest)
+    problem = describe("fwd", geometry, epilogue, inputs, None)
     return _miss(problem, inputs, scope, key) if problem else None
 
 

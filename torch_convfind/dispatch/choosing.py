@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,10 +16,11 @@ from ..core.policy import Policy
 from ..core.problem import Problem
 from ..core.solver import STOCK, NoSolverError
 from ..records import nearest, store
-from ..records.record import Record
+from ..records.record import Record, Result
 from ..runtime import compiler, driver, files
 from ..runtime.driver import describe_device
 from ..search import limits
+from ..search.contest import has_python
 from ..search.entrants import entrants, identity, offered
 from ..search.isolation import WorkerError
 from . import searching
@@ -62,11 +63,26 @@ def _pinned(record: Record, problem: Problem, device: Device, policy: Policy) ->
         yield _Proposal(candidate, verdict, record.is_local and result is not None)
 
 
+def _with_host_time(record: Record, problem: Problem, device: Device, policy: Policy) -> Sequence[Result]:
+    """A record's timed results, best first."""
+    if not (policy.python_us and device.type == "cuda"):
+        return record.timed
+
+    def charged(result: Result) -> float:
+        time_us = result.time_us or 0
+        if time_us > (record.timed[0].time_us or 0) + policy.python_us:
+            return time_us + policy.python_us  # it cannot win, so it need not be planned
+        candidate = offered(result.solver, result.config, problem, device, policy)
+        return time_us if candidate and not has_python(candidate) else time_us + policy.python_us
+
+    return sorted(record.timed, key=charged)
+
+
 def _recorded(record: Record, problem: Problem, device: Device, policy: Policy) -> Iterator[_Proposal]:
     if record.stock_us is None and policy.allows(STOCK, problem.direction):
         return  # stock took no part, so nothing is known to beat it
     source: Source = "found" if record.origin == "found" else "recorded"
-    for result in record.timed:
+    for result in _with_host_time(record, problem, device, policy):
         if candidate := offered(result.solver, result.config, problem, device, policy):
             if record.is_local and candidate.fingerprint != result.fingerprint:
                 return  # the kernel has changed since, so the record is good for a guess at most

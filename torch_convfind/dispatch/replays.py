@@ -15,17 +15,19 @@ from .choosing import is_capturing
 from .scope import Scope, state
 
 _MOST_KINDS = 8
+FUSED_PYTHON_US = 10
+"""A fused training step is bound by the host, where a stock call takes about ten times this and splits a replay."""
 
 
 class Replays:
     """Stands in for `function(scope, options, *tensors)`, which returns a sequence of tensors and Nones.
 
     The function may look at its tensors' signatures but not their values, and must change none except through a plan.
-    If it calls one of torch's operators itself, it is simply called every time.
+    If it calls one of torch's operators itself, it is simply called every time. Its scope has this `python_us`.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Sequence[Any]], python_us: float = 0) -> None:
+        self._function, self._python_us = function, python_us
         self._known: BoundedDict[Hashable, tuple[Replay | None, list[Choice]]] = BoundedDict(_MOST_KINDS)
 
     def run(self, scope: Scope, options: Hashable, *tensors: Any) -> Sequence[Any]:
@@ -38,6 +40,11 @@ class Replays:
             for choice in known[1]:
                 choice.count()
             return replay(*tensors)
+        return self._call(scope, options, tensors)
+
+    def _call(self, scope: Scope, options: Hashable, tensors: Sequence[Any]) -> Sequence[Any]:
+        if self._python_us and tensors[0].is_cuda:
+            scope = Scope(scope.policy.selections, scope.session, self._python_us)
         return self._function(scope, options, *tensors)
 
     def _record(self, key: Hashable, scope: Scope, options: Hashable, tensors: Sequence[Any]) -> Sequence[Any]:
@@ -46,7 +53,7 @@ class Replays:
         tape, outer = Tape(distinct), this_thread.tape
         this_thread.tape = tape
         try:
-            results = self._function(scope, options, *distinct)
+            results = self._call(scope, options, distinct)
         finally:
             this_thread.tape = outer
         if not any(choice.interim for choice in tape.choices):

@@ -50,8 +50,10 @@ class Scope:
 
     __slots__ = ("choices", "policy", "session")
 
-    def __init__(self, selections: tuple[Selection, ...] = (), session: Session | None = None) -> None:
-        self.policy, self.session = Policy(selections, session.options if session else None), session
+    def __init__(
+        self, selections: tuple[Selection, ...] = (), session: Session | None = None, python_us: float = 0
+    ) -> None:
+        self.policy, self.session = Policy(selections, session.options if session else None, python_us), session
         self.choices = _table(self.policy)
 
     def resumed(self) -> Scope:

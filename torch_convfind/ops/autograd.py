@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..algorithms import aten
 from ..core.problem import Direction, Geometry
 from ..dispatch.cache import Choice, choose
 from ..dispatch.choosing import is_capturing
+from ..dispatch.replays import Replays
 from ..dispatch.scope import Scope, state
 from .eligibility import is_ordinary
 from .shortcut import Shortcut
@@ -24,26 +26,34 @@ class Convolution(torch.autograd.Function):
 
     The three are factors of one trilinear form. So the gradient for an input is the direction that computes that
     input, with the incoming gradient in the output's place, and derivatives of any order need nothing else.
+
+    A forward choice with a `copy` takes the weight as it is before autocast. As a node of its own, that cast would cost
+    nearly as much host time as the convolution.
     """
 
     @staticmethod
-    def forward(ctx: Any, choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
-        output = choice.run(*inputs)[0]
-        ctx.choice, ctx.scope = choice, scope
-        ctx.save_for_backward(inputs[0], inputs[1])
+    def forward(ctx: Any, choice: Choice, scope: Scope, first: Tensor, second: Tensor, *rest: Tensor) -> Tensor:
+        ctx.options = choice, scope, choice.copy and second
+        if choice.copy:
+            second = choice.copy.of(second)
+        output = choice.run(first, second, *rest)[0]
+        ctx.save_for_backward(first, second)
         return output
 
     @staticmethod
     @only_inlined
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        problem, scope = ctx.choice.problem, ctx.scope.resumed()
-        first, second = ctx.saved_tensors
-        _, _, wants_first, wants_second, *wants_bias = ctx.needs_input_grad
-        geometry = problem.geometry
+        (choice, saved_scope, weight), (first, second) = ctx.options, ctx.saved_tensors
+        problem, scope, needs = choice.problem, saved_scope.resumed(), ctx.needs_input_grad
         if problem.direction == "fwd":
-            wanted = wants_first, wants_second, any(wants_bias)
-            forward = ctx.choice if scope is ctx.scope else None
-            return None, None, *gradients(grad, first, second, geometry, wanted, scope, forward)[: 2 + len(wants_bias)]
+            if torch.is_grad_enabled() or not is_ordinary(grad, first, second):
+                second = choice.copy.with_history(second, weight) if choice.copy else second
+                found = gradients(grad, first, second, problem.geometry, _wanted(needs), scope)
+                return None, None, *found[: len(needs) - 2]
+            if choice.backward is None:
+                choice.backward = Replays(functools.partial(_plain_gradients, choice)).run
+            return None, None, *choice.backward(scope, (needs, scope is saved_scope), grad, first, second)
+        geometry, (_, _, wants_first, wants_second) = problem.geometry, needs
         if problem.direction == "bwd_data":  # of w and y
             grads = (
                 compute("bwd_weights", grad, first, second, geometry, scope) if wants_first else None,
@@ -55,6 +65,20 @@ class Convolution(torch.autograd.Function):
                 compute("fwd", first, grad, second, geometry, scope) if wants_second else None,
             )
         return None, None, *grads
+
+
+def _wanted(needs: Sequence[bool]) -> tuple[bool, bool, bool]:
+    return needs[2], needs[3], any(needs[4:])
+
+
+def _plain_gradients(forward: Choice, scope: Scope, options: Any, grad: Tensor, x: Tensor, w: Tensor) -> Sequence[Any]:
+    needs, is_forwards_scope = options
+    grad_x, grad_w, grad_bias = gradients(
+        grad, x, w, forward.problem.geometry, _wanted(needs), scope, forward if is_forwards_scope else None
+    )
+    if forward.copy and grad_w is not None and torch._C._has_storage(grad_w):
+        grad_w = forward.copy.gradient(grad_w)
+    return (grad_x, grad_w, grad_bias)[: len(needs) - 2]
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
@@ -71,6 +95,8 @@ def run(choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
         for tensor in inputs:
             if tensor.requires_grad:
                 return _apply(choice, scope, *inputs)
+    if choice.copy:
+        inputs = inputs[0], choice.copy.of(inputs[1]), *inputs[2:]
     return choice.run(*inputs)[0]
 
 

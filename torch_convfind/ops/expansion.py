@@ -20,7 +20,7 @@ from ..core.epilogue import BIAS, RELU, RESIDUAL, Op, Ops, batch_norm
 from ..core.problem import Geometry
 from ..core.view import View
 from ..dispatch.cache import choose
-from ..dispatch.replays import Replays
+from ..dispatch.replays import FUSED_PYTHON_US, Replays
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import Executable
 from . import eligibility
@@ -66,7 +66,7 @@ class Expansion:
         operands = tail.operands - {"statistics", "batches"} | {"mean", "variance"}
         given = replace(tail, operands=operands, norm=tail.norm._replace(training=False), slope=None)
         self._instead_of_epilogue = Passes(given, w.device)
-        self.forward, self.backward = Replays(self._forward).run, Replays(self._backward).run
+        self.forward, self.backward = (Replays(one, FUSED_PYTHON_US).run for one in (self._forward, self._backward))
 
     @functools.cached_property
     def _statistics(self) -> Executable:

@@ -5,19 +5,22 @@ Whatever is not plainly ours to compute goes to torch's own function, which runs
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.epilogue import ACTIVATIONS, BIAS, Op
-from ..dispatch.cache import choose
+from ..core.problem import Geometry
+from ..dispatch.cache import choose, choose_narrowed
 from ..dispatch.scope import state
 from . import fused, library
 from .activations import Activation, parse_activation
 from .arguments import Ints, autocast, geometry_of, with_named_padding
 from .autograd import run
-from .call import Unfit
+from .call import Unfit, autocast_dtype_for
+from .copies import WeightCopy
 from .eligibility import is_ordinary
 from .tracers import only_inlined
 
@@ -36,15 +39,13 @@ def _convolve(
     transposed: bool = False,
 ) -> Tensor | None:
     """The result, or None to leave the call to stock."""
-    tensors = (input, weight) if bias is None else (input, weight, bias)
-    if not is_ordinary(*tensors):
+    if not (is_ordinary(input, weight) if bias is None else is_ordinary(input, weight, bias)):
         return None
     named = isinstance(padding, str) and not transposed
     geometry = geometry_of(rank, stride, 0 if named else padding, dilation, transposed, output_padding, groups)
-    unbatched = input.dim() == rank + 1
-    if geometry is None or weight.dim() != rank + 2 or input.dim() + unbatched != rank + 2:
+    unbatched = (dimensions := input.dim()) == rank + 1
+    if geometry is None or weight.dim() != rank + 2 or dimensions + unbatched != rank + 2:
         return None
-    input, weight, *rest = autocast(*tensors)
     if unbatched:
         input = input.unsqueeze(0)
     if named:
@@ -52,19 +53,34 @@ def _convolve(
         if geometry is None:
             return None
 
+    inputs = (input, weight) if bias is None else (input, weight, bias)
     if torch.compiler.is_dynamo_compiling():
+        input, weight, *rest = autocast(*inputs)
         output = library.convolution(input, weight, rest[0] if rest else None, *geometry)
-    else:
-        inputs, scope = (input, weight, *rest), state.scope
-        choice = choose("fwd", geometry, () if bias is None else (BIAS,), inputs, None, scope)
-        if choice is None:
-            return None
-        if (shortcut := choice.shortcut) is not None and shortcut.applies():
-            choice.count()
-            output = shortcut.convolve(scope, *inputs)
-        else:
-            output = run(choice, scope, *inputs)
+    elif (output := _dispatch(geometry, inputs)) is None:
+        return None
     return output.squeeze(0) if unbatched else output
+
+
+def _dispatch(geometry: Geometry, inputs: Sequence[Tensor]) -> Tensor | None:
+    scope, (x, w, *bias), dtype = state.scope, inputs, autocast_dtype_for(inputs[0])
+    epilogue = (BIAS,) if bias else ()
+    if dtype and dtype.itemsize == 2 and w.dtype is torch.float32:
+        if x.dtype is not dtype or bias:
+            x, *bias = autocast(x, *bias)
+        if x.dtype is not dtype:
+            return None
+        choice = choose_narrowed(geometry, epilogue, inputs := (x, w, *bias), scope)
+        if choice and not choice.copy:
+            choice.copy = WeightCopy(w, dtype, channels_last=False)
+    else:
+        choice = choose("fwd", geometry, epilogue, inputs := autocast(*inputs) if dtype else inputs, None, scope)
+    if choice is None:
+        return None
+    if (shortcut := choice.shortcut) is None or not shortcut.applies():
+        return run(choice, scope, *inputs)
+    choice.count()
+    return shortcut.convolve(scope, inputs[0], inputs[1].to(dtype) if choice.copy else inputs[1], *inputs[2:])
 
 
 def _plain(rank: int) -> Any:

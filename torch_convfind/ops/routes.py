@@ -13,7 +13,7 @@ from ..algorithms.passes.tail import IDENTITY
 from ..core.epilogue import RESIDUAL, Op, Ops
 from ..core.problem import Geometry
 from ..dispatch.cache import Choice, choose
-from ..dispatch.replays import Replays
+from ..dispatch.replays import FUSED_PYTHON_US, Replays
 from ..dispatch.scope import Scope, state
 from .autograd import bare_apply, compute
 from .call import Unfit, epilogue_inputs
@@ -97,7 +97,7 @@ class ThroughPasses:
         drop: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.geometry, self.epilogue, self.copy, self.passes, self.drop = geometry, epilogue, copy, passes, drop
-        self.forward, self.backward = Replays(self._forward).run, Replays(self._backward).run
+        self.forward, self.backward = (Replays(one, FUSED_PYTHON_US).run for one in (self._forward, self._backward))
 
     def __call__(self, x: Tensor, w: Any, bias: Any, norm: Any, residual: Any, forks: bool) -> tuple[Tensor, Tensor]:
         tail, factors = self.passes.tail, None
