@@ -106,5 +106,5 @@ def test_the_passes_compile(device):
 
 
 def test_hoppers_solvers_decline_elsewhere():
-    for name, device in itertools.product(("igemm_sm90", "halo_sm90"), GPUS):
+    for name, device in itertools.product(("igemm_sm90", "halo_sm90", "planar_sm90"), GPUS):
         assert "Hopper" in registry.declines(name, layer("thin", "fwd"), device)

@@ -30,6 +30,7 @@ from .cuda.halo_sm90 import HaloSm90
 from .cuda.igemm_planar import IgemmPlanar
 from .cuda.igemm_sm80 import IgemmSm80
 from .cuda.igemm_sm90 import IgemmSm90
+from .cuda.planar_sm90 import PlanarSm90
 from .cuda.thin import Grouped, Thin
 from .direct import Direct
 from .im2col_gemm import Im2colGemm
@@ -43,6 +44,7 @@ TUNED: tuple[Solver, ...] = (
     DepthwiseRows(),
     Thin(),
     Grouped(),
+    PlanarSm90(),
     IgemmPlanar(),
     HaloSm90(),
     IgemmSm90(),

@@ -17,6 +17,7 @@ ROW_BYTES = 128
 BOX_BYTES = 64 * ROW_BYTES
 STAGE_BARRIER_BYTES = 16
 MOST_STAGES = 8
+SHARED_BESIDE_L1 = 163 << 10  # copies narrower than 16 bytes pass through L1, which gets what shared memory leaves
 # Rates fitted to an H100's times for every config on the benchmark's layers.
 _TILE_ELEMENTS_PER_US, _LOADED_BYTES_PER_US, MEMORY_BYTES_PER_US = 49e3, 100e3, 3e6
 

@@ -31,15 +31,8 @@ def _tiles(problem: Problem, device: Device, config: Config) -> WeightTiles:
     return WeightTiles(problem, device, grid_m, grid_n, row_blocks, columns, steps, bool(config["stream"]))
 
 
-def _estimate_us(tiles: WeightTiles) -> float:
-    in_step = tiles.blocks % tiles.tiles == 0  # otherwise blocks read different pixels, and L2 serves each alone
-    stage_bytes = (tiles.tile_m + tiles.tile_n) * hopper.ROW_BYTES * (1 if in_step else 1.5)
-    steps = tiles.tiles * tiles.steps / tiles.blocks * ceil_div(tiles.blocks, tiles.device.processors)
-    main = hopper.overlapped(
-        steps * hopper.step_us(tiles.tile_m, tiles.tile_n, stage_bytes), hopper.memory_us(tiles.problem)
-    )
-    partial_bytes = 4 * tiles.tile_m * tiles.tile_n * (tiles.blocks + (0 if in_step else tiles.tiles))
-    return main + tiles.is_split * (3 + 1.3 * partial_bytes / hopper.MEMORY_BYTES_PER_US)
+def _stage_bytes(config: Config) -> int:
+    return (config["tile_m"] + config["tile_n"]) * hopper.ROW_BYTES
 
 
 def configs(problem: Problem, device: Device) -> list[Config]:
@@ -50,7 +43,7 @@ def configs(problem: Problem, device: Device) -> list[Config]:
         for stream in (0, 1)
         if m < k + 64 and n <= 64 * ceil_div(c, 64) * r * s
     ]
-    return sorted(offered, key=lambda config: _estimate_us(_tiles(problem, device, config)))
+    return sorted(offered, key=lambda config: _tiles(problem, device, config).estimate_us(_stage_bytes(config)))
 
 
 def plan(problem: Problem, device: Device, config: Config) -> Plan:
@@ -64,5 +57,6 @@ def plan(problem: Problem, device: Device, config: Config) -> Plan:
         "dilation": problem.geometry.dilation,
     }
     x, y = walk.map(problem, 64), hopper.pixels_map(problem, "y", 64)
-    stage_bytes = (tiles.tile_m + tiles.tile_n) * hopper.ROW_BYTES
-    return tiles.plan("igemm_sm90", "IgemmSm90Weights", {"POINTWISE": walk.is_pointwise}, stage_bytes, x, y, steps)
+    return tiles.plan(
+        "igemm_sm90", "IgemmSm90Weights", {"POINTWISE": walk.is_pointwise}, _stage_bytes(config), x, y, steps
+    )

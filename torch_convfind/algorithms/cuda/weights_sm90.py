@@ -1,4 +1,4 @@
-"""The part of a backward-weights plan that both Hopper solvers share: cutting the work, and finishing the sums."""
+"""The part of a backward-weights plan that the Hopper solvers share: cutting the work, and finishing the sums."""
 
 from __future__ import annotations
 
@@ -28,6 +28,17 @@ class WeightTiles:
     columns: int
     steps: int
     stream: bool
+    sizes: tuple[int, int, int] | None = None  # of the result, if it is not the weight as it stands
+
+    @property
+    def result(self) -> tuple[int, int, int]:
+        """Filters, channels and taps."""
+        k, c, *taps = self.problem.w.shape
+        return self.sizes or (k, c, math.prod(taps))
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.grid_m * self.grid_n + 1)
 
     @property
     def tile_m(self) -> int:
@@ -39,12 +50,12 @@ class WeightTiles:
 
     @property
     def column_tiles(self) -> int:
-        _, c, r, s = self.problem.w.shape
-        return ceil_div(ceil_div(c, 64) * r * s, self.tile_n // 64)
+        _, channels, taps = self.result
+        return ceil_div(ceil_div(channels, 64) * taps, self.tile_n // 64)
 
     @property
     def tiles(self) -> int:
-        return self.column_tiles * ceil_div(self.problem.w.shape[0], self.tile_m)
+        return self.column_tiles * ceil_div(self.result[0], self.tile_m)
 
     @property
     def blocks(self) -> int:
@@ -56,6 +67,36 @@ class WeightTiles:
     @property
     def is_split(self) -> bool:
         return self.tiles % self.blocks != 0
+
+    def estimate_us(self, stage_bytes: float) -> float:
+        in_step = self.blocks % self.tiles == 0  # otherwise blocks read different pixels, and L2 serves each alone
+        steps = self.tiles * self.steps / self.blocks * ceil_div(self.blocks, self.device.processors)
+        step_us = hopper.step_us(self.tile_m, self.tile_n, stage_bytes * (1 if in_step else 1.5))
+        partial_bytes = 4 * self.tile_m * self.tile_n * (self.blocks + (0 if in_step else self.tiles))
+        finish = self.is_split * (3 + 1.3 * partial_bytes / hopper.MEMORY_BYTES_PER_US)
+        return hopper.overlapped(steps * step_us, hopper.memory_us(self.problem)) + finish
+
+    @property
+    def constants(self) -> Constants:
+        return {
+            "OutT": self.problem.outputs["w"].dtype,
+            "GRID_M": self.grid_m,
+            "GRID_N": self.grid_n,
+            "ROW_BLOCKS": self.row_blocks,
+            "COLUMNS": self.columns,
+        }
+
+    @property
+    def params(self) -> Params:
+        return {
+            "values": Address("w"),
+            "partials": Address(reduce.PARTIALS) if self.is_split else None,
+            **dict(zip(("filters", "channels", "taps"), self.result, strict=True)),
+            "column_tiles": self.column_tiles,
+            "steps": self.steps,
+            "total_steps": self.tiles * self.steps,
+            "blocks": self.blocks,
+        }
 
     def plan(
         self,
@@ -70,39 +111,23 @@ class WeightTiles:
     ) -> Plan:
         """`constants`, `stage_bytes` and `steps` describe the kernel's `Steps`. `slack` is unused shared memory."""
         problem = self.problem
-        k, c, *taps = problem.w.shape
-        layout: Constants = {
-            "OutT": problem.outputs["w"].dtype,
-            "GRID_M": self.grid_m,
-            "GRID_N": self.grid_n,
-            "ROW_BLOCKS": self.row_blocks,
-            "COLUMNS": self.columns,
-        }
-        tiles: Params = {
-            "values": Address("w"),
-            "partials": Address(reduce.PARTIALS) if self.is_split else None,
-            "filters": k,
-            "channels": c,
-            "taps": math.prod(taps),
-            "column_tiles": self.column_tiles,
-            "steps": self.steps,
-            "total_steps": self.tiles * self.steps,
-            "blocks": self.blocks,
-        }
         stages = hopper.stages_that_fit(self.device.shared_bytes - slack, stage_bytes)
         shared = stages * (stage_bytes + hopper.STAGE_BARRIER_BYTES)
-        constants = {"T": problem.dtype, **layout, **constants, "STAGES": stages, "SHARED_BYTES": shared}
+        constants = {"T": problem.dtype, **self.constants, **constants, "STAGES": stages, "SHARED_BYTES": shared}
         name = f"{solver}_bwd_weights_{DTYPE_NAMES[problem.dtype]}_{self.tile_m}x{self.tile_n}"
-        kernel = Kernel(name, f"conv/{solver}_weights.cuh", template, constants, 128 * (self.grid_m * self.grid_n + 1))
-        main = Plan(
-            (Launch(kernel, (self.blocks,), {"x": x, "y": y, "tiles": tiles, "steps": steps}, shared + slack, True),)
-        )
-        return main + self._finish(layout, tiles) if self.is_split else main
+        kernel = Kernel(name, f"conv/{solver}_weights.cuh", template, constants, self.threads)
+        params: Params = {"x": x, "y": y, "tiles": self.params, "steps": steps}
+        return Plan((Launch(kernel, (self.blocks,), params, shared + slack, True),)) + self.finish()
 
-    def _finish(self, layout: Constants, tiles: Params) -> Plan:
+    def finish(self) -> Plan:
+        """Adds up the tiles that several blocks shared, if there are any."""
+        if not self.is_split:
+            return Plan(())
         slices = reduce.slices_for(ceil_div(self.blocks, self.tiles))
         lanes, quads = reduce.THREADS // slices, self.tile_m * self.tile_n // 4
-        constants = layout | {"LANES": lanes, "SLICES": slices}
+        constants = self.constants | {"LANES": lanes, "SLICES": slices}
         kernel = Kernel("finish_weights_sm90", "conv/weights_sm90.cuh", "FinishWeightsSm90", constants, reduce.THREADS)
-        launch = Launch(kernel, (self.tiles * quads // lanes,), {"tiles": tiles}, 16 * reduce.THREADS, dependent=True)
+        launch = Launch(
+            kernel, (self.tiles * quads // lanes,), {"tiles": self.params}, 16 * reduce.THREADS, dependent=True
+        )
         return Plan((launch,), {reduce.PARTIALS: (self.blocks + self.tiles - 1) * quads * 16})
