@@ -1,10 +1,11 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 _Patches = Sequence[tuple[int, int, int, bool]]
 
-def signature(*tensors: torch.Tensor | None) -> bytes | None: ...
+def signer(settings: Sequence[tuple[Callable[..., object], tuple[Any, ...]]]) -> Callable[..., bytes | None]: ...
 
 class Program:
     def __init__(self, label: str, entry_points: Sequence[int], context: int) -> None: ...
@@ -22,3 +23,11 @@ class Program:
     def add_call(self, kernel: str, params: bytes, patches: _Patches) -> None: ...
     def extend(self, other: Program, places: Sequence[tuple[int, int]]) -> None: ...
     def run(self, queue: int, *buffers: torch.Tensor | None) -> None: ...
+    def bind(
+        self,
+        inputs: int,
+        empty: Callable[..., torch.Tensor],
+        queue: Callable[[], int],
+        layouts: Sequence[tuple[Any, ...]],
+        results: Sequence[int],
+    ) -> Callable[..., list[Any]]: ...

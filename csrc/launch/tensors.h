@@ -8,6 +8,12 @@
 
 namespace convfind {
 
+// Takes over a new reference from Python's C API, or throws the error that a null one stands for.
+inline pybind11::object checked(PyObject* result) {
+  if (!result) throw pybind11::error_already_set();
+  return pybind11::reinterpret_steal<pybind11::object>(result);
+}
+
 struct TensorFacts {
   char* data;
   int32_t device_type, device_index, rank;
@@ -31,6 +37,13 @@ class TensorReader {
       return table_->describe(tensor.ptr(), &facts) == 0;
     PyErr_SetString(PyExc_TypeError, "a buffer must be a tensor");
     return false;
+  }
+
+  // Zero for None.
+  uintptr_t address_of(pybind11::handle tensor) const {
+    TensorFacts facts{};
+    if (!tensor.is_none() && !read(tensor, facts)) throw pybind11::error_already_set();
+    return facts.address();
   }
 
  private:

@@ -84,3 +84,17 @@ def test_one_tensor_given_twice_may_later_be_two(device):
 def test_a_copy_that_torch_makes_is_made_every_time(device):
     for _ in range(3):
         compare_calls(draw(device), draw(device, 361)[1:].view(3, 4, 5, 6))
+
+
+def test_a_plain_layers_parameters_are_cast_by_our_kernels(kernels):
+    conv, x = cf.nn.Conv2d(3, 5, 1).to(kernels), draw(kernels, 2, 3, 4, 4).bfloat16()
+    for _ in range(3):
+        conv.weight.data.normal_(), conv.bias.data.normal_()
+        with torch.autocast(kernels, torch.bfloat16), cf.using("direct"), torch.autograd.profiler.profile() as profile:
+            y = conv(x)
+            ours = y, *torch.autograd.grad(y, list(conv.parameters()), y.detach())
+        with torch.autocast(kernels, torch.bfloat16):
+            y = F.conv2d(x, conv.weight, conv.bias)
+        stock = y, *torch.autograd.grad(y, list(conv.parameters()), ours[0].detach())
+        torch.testing.assert_close(ours, stock, rtol=0.02, atol=0.05)
+    assert not {"aten::copy_", "aten::sum"} & {event.name for event in profile.function_events}

@@ -217,7 +217,7 @@ def test_the_gil_is_released():
 
     def work():
         while len(calls) < 500 and not seen:
-            calls.append(executable._native(1, *buffers))  # without torch's allocations, which release it too
+            calls.append(executable._stages[0].run(1, *buffers))  # without torch's allocations, which release it too
 
     worker, interval = threading.Thread(target=work), sys.getswitchinterval()
     sys.setswitchinterval(1000)

@@ -9,32 +9,30 @@ import torch
 
 from ..core.epilogue import Ops
 from ..core.policy import Policy
-from ..core.problem import Direction, Geometry, Problem, tf32_allowed
+from ..core.problem import Direction, Geometry, Problem
 from ..core.solver import STOCK
 from ..runtime.driver import describe_device
-from ..runtime.executable import signature, this_thread
+from ..runtime.executable import signer, this_thread
 from . import choosing, foresight, reporting
 from .describe import describe
 from .reporting import Usage
 from .scope import Scope, state
 
 _MOST_CHOICES = 8192
-_deterministic, _cudnn_deterministic = torch._C._get_deterministic_algorithms, torch._C._get_cudnn_deterministic
-_cudnn_enabled, _mkldnn_enabled = torch._C._get_cudnn_enabled, torch._C._get_mkldnn_enabled
 
 
 class Choice:
     """The solver for one kind of call."""
 
-    __slots__ = ("_run", "_usage", "backward", "copy", "interim", "is_stock", "problem", "shortcut", "verdict")
+    __slots__ = ("_run", "_usage", "backward", "interim", "is_stock", "narrowing", "problem", "shortcut", "verdict")
 
     def __init__(self, decision: choosing.Decision, where: torch.device, usage: Usage) -> None:
         candidate, self.verdict, self.interim = decision
         self.problem, self.is_stock = candidate.problem, self.verdict.solver == STOCK
         self._run, self._usage = candidate.load(where).run, usage
-        # What ops/ keeps for a forward choice: a `Shortcut`, a `WeightCopy`, and the `Replays` of its gradients.
+        # What ops/ keeps for a forward choice: a `Shortcut`, a `Narrowing`, and the `Replays` of its gradients.
         self.shortcut: Any = None
-        self.copy: Any = None
+        self.narrowing: Any = None
         self.backward: Any = None
 
     def count(self) -> None:
@@ -65,9 +63,16 @@ class _Waiting(Choice):
             self._expire()
 
 
-def flags() -> tuple[bool, ...]:
-    """Those of torch's settings on which a choice can depend."""
-    return tf32_allowed(), _deterministic(), _cudnn_deterministic(), _cudnn_enabled(), _mkldnn_enabled()
+call_signature = signer(
+    [
+        (torch._C._get_fp32_precision_getter, ("cuda", "conv")),
+        (torch._C._get_deterministic_algorithms, ()),
+        (torch._C._get_cudnn_deterministic, ()),
+        (torch._C._get_cudnn_enabled, ()),
+        (torch._C._get_mkldnn_enabled, ()),
+    ]
+)
+"""The tensors' `signature`, and those of torch's settings on which a choice can depend."""
 
 
 def choose(
@@ -79,8 +84,8 @@ def choose(
     scope: Scope,
 ) -> Choice | None:
     """None means that the call is stock PyTorch's to run or to refuse. See `describe` for the arguments."""
-    tensors = signature(like, *inputs)
-    key = (direction, geometry, epilogue, tensors, flags())
+    tensors = call_signature(like, *inputs)
+    key = (direction, geometry, epilogue, tensors)
     if (choice := scope.choices.get(key)) is not None:
         return choice
     if tensors is None:  # sparse, nested, batched and opaque tensors have no strides or address
@@ -90,13 +95,13 @@ def choose(
 
 
 def choose_narrowed(geometry: Geometry, epilogue: Ops, inputs: Sequence[torch.Tensor], scope: Scope) -> Choice | None:
-    """The forward choice for these inputs once their weight has been cast to the type of the first."""
-    tensors = signature(*inputs)
-    key = (geometry, tensors, flags())
+    """The forward choice for these inputs once the others have been cast to the type of the first."""
+    tensors = call_signature(*inputs)
+    key = (geometry, tensors)
     if (choice := scope.choices.get(key)) is not None or tensors is None:
         return choice
-    x, w, *rest = inputs
-    inputs = (x, torch.empty_like(w, dtype=x.dtype).requires_grad_(w.requires_grad), *rest)
+    x, *parameters = inputs
+    inputs = (x, *(torch.empty_like(one, dtype=x.dtype).requires_grad_(one.requires_grad) for one in parameters))
     problem = describe("fwd", geometry, epilogue, inputs, None)
     return _miss(problem, inputs, scope, key) if problem else None
 

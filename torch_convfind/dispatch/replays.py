@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from ..core.bounded import BoundedDict
-from ..runtime.executable import debugging, signature, this_thread
+from ..runtime.executable import debugging, this_thread
 from ..runtime.tape import Replay, Tape
-from .cache import Choice, flags
+from .cache import Choice, call_signature
 from .choosing import is_capturing
 from .scope import Scope, state
 
@@ -31,10 +31,15 @@ class Replays:
         self._known: BoundedDict[Hashable, tuple[Replay | None, list[Choice]]] = BoundedDict(_MOST_KINDS)
 
     def run(self, scope: Scope, options: Hashable, *tensors: Any) -> Sequence[Any]:
-        kinds = signature(*tensors)
-        key = (kinds, options, id(scope.choices), state.generation, debugging.on, flags())
+        kinds = call_signature(*tensors)
+        return self.run_as(
+            kinds and (kinds, options, id(scope.choices), state.generation, debugging.on), scope, options, tensors
+        )
+
+    def run_as(self, key: Hashable, scope: Scope, options: Hashable, tensors: Sequence[Any]) -> Sequence[Any]:
+        """For a caller that knows all that tells its calls apart. None is the key of those that cannot be replayed."""
         if (known := self._known.get(key)) is None:
-            if kinds is not None and not is_capturing(tensors[0].device):  # a choice made then may be a stopgap
+            if key is not None and not is_capturing(tensors[0].device):  # a choice made then may be a stopgap
                 return self._record(key, scope, options, tensors)
         elif replay := known[0]:
             for choice in known[1]:

@@ -27,17 +27,17 @@ class Convolution(torch.autograd.Function):
     The three are factors of one trilinear form. So the gradient for an input is the direction that computes that
     input, with the incoming gradient in the output's place, and derivatives of any order need nothing else.
 
-    A forward choice with a `copy` takes the weight as it is before autocast. As a node of its own, that cast would cost
-    nearly as much host time as the convolution.
+    A forward choice with a `narrowing` takes the weight and bias as they are before autocast.
     """
 
     @staticmethod
-    def forward(ctx: Any, choice: Choice, scope: Scope, first: Tensor, second: Tensor, *rest: Tensor) -> Tensor:
-        ctx.options = choice, scope, choice.copy and second
-        if choice.copy:
-            second = choice.copy.of(second)
-        output = choice.run(first, second, *rest)[0]
-        ctx.save_for_backward(first, second)
+    def forward(ctx: Any, choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
+        if choice.narrowing:
+            (output, second), weight = choice.narrowing.convolve(scope, inputs), inputs[1]
+        else:
+            output, second, weight = choice.run(*inputs)[0], inputs[1], None
+        ctx.options = choice, scope, weight
+        ctx.save_for_backward(inputs[0], second)
         return output
 
     @staticmethod
@@ -47,7 +47,7 @@ class Convolution(torch.autograd.Function):
         problem, scope, needs = choice.problem, saved_scope.resumed(), ctx.needs_input_grad
         if problem.direction == "fwd":
             if torch.is_grad_enabled() or not is_ordinary(grad, first, second):
-                second = choice.copy.with_history(second, weight) if choice.copy else second
+                second = choice.narrowing.copies[0].with_history(second, weight) if choice.narrowing else second
                 found = gradients(grad, first, second, problem.geometry, _wanted(needs), scope)
                 return None, None, *found[: len(needs) - 2]
             if choice.backward is None:
@@ -73,12 +73,9 @@ def _wanted(needs: Sequence[bool]) -> tuple[bool, bool, bool]:
 
 def _plain_gradients(forward: Choice, scope: Scope, options: Any, grad: Tensor, x: Tensor, w: Tensor) -> Sequence[Any]:
     needs, is_forwards_scope = options
-    grad_x, grad_w, grad_bias = gradients(
-        grad, x, w, forward.problem.geometry, _wanted(needs), scope, forward if is_forwards_scope else None
-    )
-    if forward.copy and grad_w is not None and torch._C._has_storage(grad_w):
-        grad_w = forward.copy.gradient(grad_w)
-    return (grad_x, grad_w, grad_bias)[: len(needs) - 2]
+    settled = forward if is_forwards_scope else None
+    grad_x, *others = gradients(grad, x, w, forward.problem.geometry, _wanted(needs), scope, settled)[: len(needs) - 2]
+    return grad_x, *(forward.narrowing.widened(others) if forward.narrowing else others)
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
@@ -95,9 +92,7 @@ def run(choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
         for tensor in inputs:
             if tensor.requires_grad:
                 return _apply(choice, scope, *inputs)
-    if choice.copy:
-        inputs = inputs[0], choice.copy.of(inputs[1]), *inputs[2:]
-    return choice.run(*inputs)[0]
+    return (choice.narrowing.convolve(scope, inputs) if choice.narrowing else choice.run(*inputs))[0]
 
 
 def compute(direction: Direction, x: Tensor, w: Tensor, y: Tensor, geometry: Geometry, scope: Scope) -> Tensor:

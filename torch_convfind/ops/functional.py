@@ -20,8 +20,8 @@ from .activations import Activation, parse_activation
 from .arguments import Ints, autocast, geometry_of, with_named_padding
 from .autograd import run
 from .call import Unfit, autocast_dtype_for
-from .copies import WeightCopy
 from .eligibility import is_ordinary
+from .narrowing import Narrowing
 from .tracers import only_inlined
 
 
@@ -63,16 +63,16 @@ def _convolve(
 
 
 def _dispatch(geometry: Geometry, inputs: Sequence[Tensor]) -> Tensor | None:
-    scope, (x, w, *bias), dtype = state.scope, inputs, autocast_dtype_for(inputs[0])
-    epilogue = (BIAS,) if bias else ()
-    if dtype and dtype.itemsize == 2 and w.dtype is torch.float32:
-        if x.dtype is not dtype or bias:
-            x, *bias = autocast(x, *bias)
+    scope, x, dtype = state.scope, inputs[0], autocast_dtype_for(inputs[0])
+    epilogue = (BIAS,) if len(inputs) == 3 else ()
+    if dtype and inputs[1].dtype is inputs[-1].dtype is torch.float32 and dtype.itemsize == 2:
         if x.dtype is not dtype:
-            return None
-        choice = choose_narrowed(geometry, epilogue, inputs := (x, w, *bias), scope)
-        if choice and not choice.copy:
-            choice.copy = WeightCopy(w, dtype, channels_last=False)
+            inputs = (*autocast(x), *inputs[1:])
+            if inputs[0].dtype is not dtype:
+                return None
+        choice = choose_narrowed(geometry, epilogue, inputs, scope)
+        if choice and not choice.narrowing:
+            choice.narrowing = Narrowing(choice, inputs[1:])
     else:
         choice = choose("fwd", geometry, epilogue, inputs := autocast(*inputs) if dtype else inputs, None, scope)
     if choice is None:
@@ -80,7 +80,7 @@ def _dispatch(geometry: Geometry, inputs: Sequence[Tensor]) -> Tensor | None:
     if (shortcut := choice.shortcut) is None or not shortcut.applies():
         return run(choice, scope, *inputs)
     choice.count()
-    return shortcut.convolve(scope, inputs[0], inputs[1].to(dtype) if choice.copy else inputs[1], *inputs[2:])
+    return shortcut.convolve(scope, *(autocast(*inputs) if choice.narrowing else inputs))
 
 
 def _plain(rank: int) -> Any:

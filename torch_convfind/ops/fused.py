@@ -17,7 +17,7 @@ from ..algorithms.passes.tail import Tail
 from ..core.epilogue import Op
 from ..core.problem import Geometry
 from ..core.view import View
-from ..dispatch.cache import flags
+from ..dispatch.cache import call_signature
 from ..dispatch.scope import state
 from ..runtime.executable import signature
 from . import expansion, traced
@@ -52,9 +52,9 @@ def run(
     try:
         tensors = (x, w, bias, residual, *norm[:4], norm.batches) if norm else (x, w, bias, residual)
         key = (
-            (geometry, activation, extras, grad_enabled, autocast_dtype, flags()),
+            (geometry, activation, extras, grad_enabled, autocast_dtype),
             norm and (norm.training, norm.momentum, norm.eps, norm.frozen),
-            signature(*tensors),
+            call_signature(*tensors),
             *[t is None or (type(t), t.requires_grad) for t in tensors],
         )
         found = routes.get(key)

@@ -17,7 +17,9 @@ from ..core.view import View
 from . import driver
 from .params import TENSOR_MAP_BYTES, pack
 
-signature = _C.signature
+signer = _C.signer
+signature = signer([])
+"""Of tensors and Nones: bytes that are equal exactly when one plan serves both lists, or None if one is unreadable."""
 
 
 class _Thread(threading.local):
@@ -108,10 +110,21 @@ class Executable:
             steps = list(group)
             stages += steps if in_python else [self._program(steps)]
         self._stages = stages
-        self._native = stages[0].run if len(stages) == 1 and not isinstance(stages[0], Call) else None
-        # Equal for the plans that can be `Joined`.
+        self._native = None
+        if len(stages) == 1 and not isinstance(stages[0], Call):
+            inputs = len(self._names) - len(self._layouts)
+            self._native = self._bound(
+                stages[0], inputs, self._layouts, self._workspace_bytes, range(inputs, len(self._names))
+            )
+        # Equal for the plans that can be `joined`.
         self.launcher = self._native and (self.device, self._gpu)
         self._lone_call = len(stages) == 1 and [getattr(stages[0], "returns", None)] == list(self._outputs)
+
+    def _bound(
+        self, program: _C.Program, inputs: int, layouts: list[Any], workspace_bytes: int, results: Sequence[int]
+    ) -> Callable[..., list[Any]]:
+        workspace = [((workspace_bytes,), (1,), torch.uint8)] if workspace_bytes else []
+        return program.bind(inputs, self._empty, self._queue, layouts + workspace, list(results))
 
     def _steps(self) -> Iterator[Step]:
         for number, step in enumerate(self.plan.steps):
@@ -165,8 +178,7 @@ class Executable:
 
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         if self._native is not None:
-            outputs = list(itertools.starmap(self._empty, self._layouts))
-            self._native(self._queue(), *inputs, *outputs, self._workspace() if self._workspace_bytes else None)
+            outputs = self._native(*inputs)
         elif self._lone_call and not self._workspace_bytes:
             outputs = [self._call(self._stages[0], dict(zip(self._names, inputs, strict=False)))]
         else:
@@ -213,34 +225,27 @@ class Executable:
         return result
 
 
-class Joined:
-    """Loaded plans of one `launcher` as a single call.
+def joined(
+    runs: Sequence[tuple[Executable, list[int], list[int]]], inputs: Sequence[int], results: Sequence[int]
+) -> Callable[..., list[Any]]:
+    """Loaded plans of one `launcher` as a single call, from the buffers `inputs` to `results`.
 
-    Each of `runs` is a plan, with a number for each of its inputs and outputs. A buffer whose number is in neither
-    `inputs` nor `outputs` is scratch.
+    Each of `runs` is a plan, with a number for each of its inputs and outputs. 0 stands for None, and a buffer that is
+    written but is not among the results is scratch.
     """
-
-    def __init__(
-        self, runs: Sequence[tuple[Executable, list[int], list[int]]], inputs: list[int], outputs: list[int]
-    ) -> None:
-        first, workspace, end = runs[0][0], len(inputs) + len(outputs), 0
-        places = {number: (slot, 0) for slot, number in enumerate((*inputs, *outputs))}
-        self._layouts = []
-        for plan, _, written in runs:
-            for number, layout in zip(written, plan._layouts, strict=True):
-                if number in outputs:
-                    self._layouts.append(layout)
-                else:
-                    places[number] = workspace, end
-                    end += ceil_div(View(*layout[:2]).span * layout[2].itemsize, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-        program = first._program([])
-        for plan, read, written in runs:  # one after another, they share what follows for their own scratch
-            program.extend(plan._stages[0], [*(places[number] for number in (*read, *written)), (workspace, end)])
-        if size := end + max(plan._workspace_bytes for plan, _, _ in runs):
-            self._layouts.append(((size,), (1,), torch.uint8))
-        self._native, self._empty, self._queue, self._count = program.run, first._empty, first._queue, len(outputs)
-
-    def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        buffers = list(itertools.starmap(self._empty, self._layouts))
-        self._native(self._queue(), *inputs, *buffers)
-        return buffers[: self._count]
+    first, end = runs[0][0], 0
+    written = {
+        number: layout for plan, _, numbers in runs for number, layout in zip(numbers, plan._layouts, strict=True)
+    }
+    outputs = [number for number in written if number in results]
+    workspace = len(inputs) + len(outputs)
+    places = {0: (workspace + 1, 0)} | {number: (slot, 0) for slot, number in enumerate((*inputs, *outputs))}
+    for number, (shape, strides, dtype) in written.items():
+        if number not in outputs:
+            places[number] = workspace, end
+            end += ceil_div(View(shape, strides).span * dtype.itemsize, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+    program = first._program([])
+    for plan, read, numbers in runs:  # one after another, they share what follows for their own scratch
+        program.extend(plan._stages[0], [*(places[number] for number in (*read, *numbers)), (workspace, end)])
+    size = end + max(plan._workspace_bytes for plan, _, _ in runs)
+    return first._bound(program, len(inputs), [written[n] for n in outputs], size, [places[n][0] for n in results])

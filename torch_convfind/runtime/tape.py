@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .executable import Executable, Joined
+from .executable import Executable, joined
 
 Replay = Callable[..., Sequence[Any]]
 
@@ -52,6 +52,8 @@ class Tape:
             return None
         groups = [list(runs) for _, runs in itertools.groupby(self._runs, lambda run: run.executable.launcher or run)]
         live, stages = list(range(1 + self._input_count)), []
+        if len(groups) == 1 and groups[0][0].executable.launcher:
+            return joined(groups[0], live[1:], returned)
         for place, runs in enumerate(groups):
             if len(runs) == 1:
                 plan, inputs, outputs = runs[0]
@@ -60,7 +62,7 @@ class Tape:
                 needed = {*returned, *(n for later in groups[place + 1 :] for run in later for n in run.inputs)}
                 inputs = sorted({number for run in runs for number in run.inputs}.intersection(live))
                 outputs = [number for run in runs for number in run.outputs if number in needed]
-                function = Joined(runs, inputs, outputs).run
+                function = joined(runs, inputs, outputs)
             stages.append((function, _picker([live.index(number) for number in inputs])))
             live += outputs
         pick_results = _picker([live.index(number) for number in returned])

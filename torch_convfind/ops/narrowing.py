@@ -1,0 +1,39 @@
+"""Autocast's casts of a layer's weight and bias, made inside our Function.
+
+As autograd nodes of their own they would cost nearly as much host time as the convolution.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch.cache import Choice
+from ..dispatch.replays import Replays
+from ..dispatch.scope import Scope
+from ..runtime.executable import debugging
+from .copies import WeightCopy
+
+
+class Narrowing:
+    """Belongs to a choice of `choose_narrowed`, whose calls all have parameters like these."""
+
+    def __init__(self, choice: Choice, parameters: Sequence[Tensor]) -> None:
+        self._choice, self._replay = choice, Replays(self._convolve).run_as
+        self.copies = [WeightCopy(one, choice.problem.dtype, channels_last=False) for one in parameters]
+
+    def convolve(self, scope: Scope, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The output, and the weight as it was used."""
+        return self._replay(debugging.on, scope, None, inputs)
+
+    def _convolve(self, _: Scope, __: None, x: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
+        narrowed = [copy.of(one) for copy, one in zip(self.copies, parameters, strict=True)]
+        return self._choice.run(x, *narrowed)[0], narrowed[0]
+
+    def widened(self, gradients: Sequence[Any]) -> list[Any]:
+        """The parameters' gradients, from those of their copies. Autograd itself casts a vectorised one."""
+        pairs = zip(self.copies, gradients, strict=True)
+        return [copy.gradient(one) if one is not None and torch._C._has_storage(one) else one for copy, one in pairs]
