@@ -94,13 +94,17 @@ def test_any_size_runs_in_one_graph(device, layout):
 def test_the_gpus_passes_keep_masks_and_pools(kernels, monkeypatch):
     monkeypatch.setattr(pool, "applies", lambda *arguments, real=pool.applies: real(*arguments[:2], "cuda"))
     stem = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8, momentum=None), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    model = nn.Sequential(*stem, resnet.BasicBlock(8, 8)).to(kernels, torch.float64, memory_format=torch.channels_last)
+    # On a GPU, float64 convolutions give contiguous outputs, which stock pools.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    dtype, tolerance = (torch.float32, 1e-3) if HAS_GPU else (torch.float64, 1e-6)
+    model = nn.Sequential(*stem, resnet.BasicBlock(8, 8)).to(kernels, dtype, memory_format=torch.channels_last)
     stock, fused = twins(model)
     graphs = compiled(fused, dynamic=True)
     for shape in ((2, 3, 9, 10), (3, 3, 13, 8)):
-        assert_agree(stock, fused, image(*shape, device=kernels))
+        x = image(*shape, dtype=dtype, device=kernels)
+        assert_close(observe(fused, x), observe(stock, x), rtol=tolerance, atol=tolerance)
     with torch.no_grad():
-        assert_close(*(model.eval()(image(*shape, device=kernels)) for model in (fused, stock)))
+        assert_close(fused.eval()(x), stock.eval()(x))
     assert len(graphs) == 3
     assert not graphs.count(*STOCKS, "max_pool")
 

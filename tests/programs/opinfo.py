@@ -1,6 +1,7 @@
-"""Runs PyTorch's own samples and error inputs for the six convolutions through our kernels, on the device in argv.
+"""Runs PyTorch's own samples and error inputs for the six convolutions through our kernels.
 
-It is a program of its own because importing torch's test suite freezes the backend flags.
+Its arguments are a device, and then optionally the names of some of them. It is a program of its own because
+importing torch's test suite freezes the backend flags.
 """
 
 import contextlib
@@ -46,7 +47,7 @@ def check(op, function, route, device):
 
 if __name__ == "__main__":
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for name in NAMES:
+        for name in sys.argv[2:] or NAMES:
             op = next(op for op in op_db if op.name == f"nn.functional.{name}")
             check(op, getattr(cf, name), contextlib.nullcontext, sys.argv[1])
             check(op, op.op, cf.enable, sys.argv[1])

@@ -174,7 +174,10 @@ def test_deterministic_mode_gives_the_same_bits_whatever_was_tuned(device, rewri
     for _ in range(2):
         torch.use_deterministic_algorithms(True)
         runs.append(gradients(model, rewrite(model)(x)))
-        assert "aten" not in {row.solver for row in cf.report()}
+        # `fuse` turns the model channels-last, where no tuned solver has backward-weights in TF32.
+        ours = [row for row in cf.report() if not (row.problem.tf32 and rewrite is cf.fuse and row.direction == ALL[2])]
+        assert ours
+        assert "aten" not in {row.solver for row in ours}
         torch.use_deterministic_algorithms(False)
         with cf.tuning(), cf.using("direct", "aten"):
             gradients(model, model(x))

@@ -38,6 +38,8 @@ def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any] |
 
 def layout_of(x: Tensor, w: Tensor) -> torch.memory_format:
     """The operators' own rule: stock's depends on its backend, which a fake tensor does not show."""
+    if x.is_cuda and x.dtype is torch.float64:  # stock keeps that from cuDNN's channels-last kernels
+        return torch.contiguous_format
     layout = suggest_memory_format(x)
     return suggest_memory_format(w) if layout == torch.contiguous_format else layout
 

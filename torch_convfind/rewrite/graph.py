@@ -80,7 +80,7 @@ class Graph:
             if value is not traced and (type(value) is not type(traced) or value != traced):
                 return None
         for index, question, answer in self.facts:
-            if question(modules[index]) != answer:
+            if (value := question(modules[index])) is not answer and value != answer:
                 return None
         return modules
 

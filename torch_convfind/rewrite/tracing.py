@@ -26,6 +26,10 @@ from .patching import CONVOLUTIONS, has_stock_forward
 from .standins import Class, Globals, Namespace, Shadow, Value, slot
 from .wrapping import FUSED, ROUTED, unwrapped
 
+# The modules whose globals a program reads. Dynamo guards only what is reached from outside the program, and it fails
+# on `sys.modules` if anything is imported while it looks there.
+_owners = types.ModuleType("owners")
+
 TENSOR: Any = object()  # marks a tensor among the arguments given to `trace`
 
 _SCALARS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.device, torch.memory_format, torch.Size)
@@ -145,9 +149,9 @@ class Tracer:
             return admitted
         if not self._compiling:
             self.graph.facts.append((0, lambda _: namespace.get(name, MISSING) is value, True))
-        elif getattr(sys.modules.get(owner := namespace.get("__name__", "")), "__dict__", None) is namespace:
-            # Dynamo guards only what is reached from outside the program.
-            self.graph.facts.append((0, lambda _: getattr(sys.modules[owner], name, MISSING), value))
+        elif getattr(owner := sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is namespace:
+            setattr(_owners, key := f"module{id(owner)}", owner)
+            self.graph.facts.append((0, lambda _: getattr(getattr(_owners, key), name, MISSING), value))
         else:
             raise Untraceable(f"reads {name} from a namespace that is no module's")
         return admitted
