@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 
 import torch_convfind as cf
+from torch_convfind.algorithms import registry
 
+from ..harness import applies
 from ..support import only_ours, torchrun
 
 pytestmark = pytest.mark.usefixtures("fresh")
@@ -174,10 +176,9 @@ def test_deterministic_mode_gives_the_same_bits_whatever_was_tuned(device, rewri
     for _ in range(2):
         torch.use_deterministic_algorithms(True)
         runs.append(gradients(model, rewrite(model)(x)))
-        # `fuse` turns the model channels-last, where no tuned solver has backward-weights in TF32.
-        ours = [row for row in cf.report() if not (row.problem.tf32 and rewrite is cf.fuse and row.direction == ALL[2])]
-        assert ours
-        assert "aten" not in {row.solver for row in ours}
+        assert {row.solver for row in cf.report()} - {"aten"}
+        for row in cf.report():  # stock comes last, as for a channels-last stem in TF32
+            assert (row.solver == "aten") != any(applies(solver.name, row.problem) for solver in registry.TUNED), row
         torch.use_deterministic_algorithms(False)
         with cf.tuning(), cf.using("direct", "aten"):
             gradients(model, model(x))
