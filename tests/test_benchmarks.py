@@ -5,9 +5,11 @@ import json
 import pkgutil
 
 import pytest
+import torch
 
 import benchmarks
-from benchmarks import chart, layers, models, suite, targets
+import torch_convfind as cf
+from benchmarks import chart, fallback, layers, models, suite, targets
 
 
 @pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(benchmarks.__path__)])
@@ -48,3 +50,9 @@ def test_each_model_target_is_judged_by_its_own_two_figures():
         ("patched", "0.97x", "MISSED"),
     ]
     assert models.ways_of("train:efficientnet_b0:128") == ["stock", "patched"]
+
+
+def test_the_fallback_is_another_solver_of_ours(fresh):
+    row = fallback.measure(cf.Problem.create((2, 8, 6, 6), (8, 8, 3, 3), device="cpu"), torch.device("cpu"))
+    assert len({"aten", row["winner"], row["next"]}) == 3
+    assert min(row["winner_us"], row["next_us"]) > 0

@@ -1,4 +1,7 @@
-"""The 1-D, 3-D and transposed layers of real models, and the shapes in bug reports, all without stock's help."""
+"""The layers of real models, and the shapes in bug reports, all without stock's help.
+
+On a GPU, the plain 2-D layers are in test_model_layers.py.
+"""
 
 import json
 import math
@@ -25,18 +28,18 @@ def _model_rows():
     """In the form of the reported rows."""
     for layers in json.loads((Path(__file__).parents[1] / "data" / "model_layers.json").read_text()).values():
         for layer in layers:
-            if (rank := layer["ndim"]) != 2 or layer["transposed"]:
-                image, taps = ([layer.get(axis) for axis in axes[-rank:]] for axes in ("dhw", "trs"))
-                outer, inner = (layer["c"], layer["k"]) if layer["transposed"] else (layer["k"], layer["c"])
-                shapes = {"input": [layer["n"], layer["c"], *image], "weight": [outer, inner // layer["groups"], *taps]}
-                yield shapes | {name: layer[name] for name in (*GEOMETRY, "bias")} | {"dtype": "float32"}
+            image, taps = ([layer.get(axis) for axis in axes[-layer["ndim"] :]] for axes in ("dhw", "trs"))
+            outer, inner = (layer["c"], layer["k"]) if layer["transposed"] else (layer["k"], layer["c"])
+            shapes = {"input": [layer["n"], layer["c"], *image], "weight": [outer, inner // layer["groups"], *taps]}
+            yield shapes | {name: layer[name] for name in (*GEOMETRY, "bias")} | {"dtype": "float32"}
 
 
 def label(row):
     return "-".join("x".join(map(str, row[name])) for name in ("input", "weight"))
 
 
-LAYERS = {label(row): row for row in _model_rows()}
+EVERY_LAYER = list({str(row): row for row in _model_rows()}.values())
+LAYERS = {label(row): row for row in EVERY_LAYER if len(row["stride"]) != 2 or row["transposed"]}
 REPORTS = {label(row): row for row in reported.rows()}
 VALID = {name: row for name, row in REPORTS.items() if "expect" not in row}
 SMALL = [name for name, row in VALID.items() if math.prod(row["input"]) <= 100_000 and "device" not in row]
@@ -110,17 +113,26 @@ def compare_with_float64(row, device):
         torch.testing.assert_close(result.to(reference), reference, rtol=eps, atol=noise)
 
 
-@pytest.mark.parametrize("name", [*LAYERS, *VALID])
-def test_values_and_gradients_on_the_cpu(name):
-    row = LAYERS.get(name) or VALID[name]
-    if math.prod(row["weight"]) > 1 << 18:  # an eighth of the channels or groups
-        x, w, groups = row["input"], row["weight"], row["groups"]
-        row = row | {
-            "input": [x[0], w[0] // 8 if row["transposed"] else x[1] // 8, *x[2:]],
-            "groups": max(1, groups // 8),
-        }
-        row["weight"] = [w[0] // 8, w[1] // 8 if groups == 1 else w[1], *w[2:]]
-    compare_with_float64(row if math.prod(row["input"]) <= 20_000 else _shrunk(row), "cpu")
+def _small(row):
+    if math.prod(row["weight"]) > 1 << 18:  # an eighth of the groups, or of the channels if there is one group
+        (batch, _, *image), (outer, inner, *taps), groups = row["input"], row["weight"], -(-row["groups"] // 8)
+        if row["groups"] > 1:
+            outer = outer // row["groups"] * groups
+        else:
+            outer, inner = (count // 8 if count >= 64 else count for count in (outer, inner))
+        channels = outer if row["transposed"] else inner * groups
+        row = row | {"input": [batch, channels, *image], "weight": [outer, inner, *taps], "groups": groups}
+    return row if math.prod(row["input"]) <= 20_000 else _shrunk(row)
+
+
+@pytest.mark.parametrize("row", EVERY_LAYER, ids=label)
+def test_layers_on_the_cpu(row):
+    compare_with_float64(row if os.environ.get("ALL_LAYERS") else _small(row), "cpu")
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_reports_on_the_cpu(name):
+    compare_with_float64(_small(VALID[name]), "cpu")
 
 
 def test_zero_groups_raises_what_stock_raises(device):
