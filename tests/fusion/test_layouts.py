@@ -135,15 +135,17 @@ def test_channels_last_weights_keep_stocks_channels_last_output():
 
 
 def test_second_derivatives_under_autocast(device):
+    stock, fused = twins(nn.Sequential(Block(), Block()).to(device, torch.float32))
     results = []
-    for model in twins(nn.Sequential(Block(), Block()).to(device, torch.float32)):
-        x = image(8, 4, 8, 8, dtype=torch.bfloat16, device=device).requires_grad_()
-        with torch.autocast(device, torch.bfloat16):
+    for model, dtype in ((stock.double(), torch.float64), (fused, torch.bfloat16)):
+        x = image(8, 4, 8, 8, dtype=torch.bfloat16, device=device).to(dtype).requires_grad_()
+        with torch.autocast(device, torch.bfloat16):  # which leaves float64 alone
             out = model(x)
         (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
         weights = [block.conv1.weight for block in model]
         results.append(torch.stack(torch.autograd.grad(grad.square().sum(), weights)))
-    assert (results[0] - results[1]).norm() < 0.25 * results[0].norm()
+    exact, ours = results
+    assert (ours - exact).norm() < 0.25 * exact.norm()
 
 
 def test_our_kernels_transpose_and_cast_exactly(kernels):
