@@ -132,7 +132,8 @@ def test_layers_on_the_cpu(row):
 
 @pytest.mark.parametrize("name", VALID)
 def test_reports_on_the_cpu(name):
-    compare_with_float64(_small(VALID[name]), "cpu")
+    row = VALID[name]
+    compare_with_float64(row if row.get("device") == "cpu" else _small(row), "cpu")
 
 
 def test_zero_groups_raises_what_stock_raises(device):
