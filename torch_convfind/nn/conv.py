@@ -5,11 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..ops.hits import conv_forward
+from ..ops.functional import conv2d
+from ..ops.modules import padded
 
 
 class Conv2d(torch.nn.Conv2d):
     """`torch.nn.Conv2d`, with the same arguments and `state_dict`, through the Find cache."""
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return conv_forward(None, self, input, weight, bias)
+        input, padding = padded(self, input)
+        return conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)

@@ -28,7 +28,7 @@ def _geometry(rank: int, transposed: bool, groups: Any, *lists: Any) -> Geometry
     return None
 
 
-remembered_geometry = functools.lru_cache(maxsize=1024, typed=True)(_geometry)
+_remembered_geometry = functools.lru_cache(maxsize=1024, typed=True)(_geometry)
 
 
 def geometry_of(
@@ -37,7 +37,7 @@ def geometry_of(
     """None unless the arguments are plain integers, one or one an axis. Their values are not judged here."""
     if not torch.compiler.is_dynamo_compiling():
         try:
-            return remembered_geometry(rank, transposed, groups, stride, padding, dilation, output_padding)
+            return _remembered_geometry(rank, transposed, groups, stride, padding, dilation, output_padding)
         except TypeError:  # a list cannot be a key
             pass
     return _geometry(rank, transposed, groups, stride, padding, dilation, output_padding)

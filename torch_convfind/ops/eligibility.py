@@ -12,20 +12,20 @@ from torch.autograd import forward_ad
 from ..core.device import Device
 from ..runtime import compiler, driver
 
-PLAIN = (Tensor, torch.nn.Parameter)
-dispatch_modes, tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-transforming = torch._C._are_functorch_transforms_active
+_PLAIN = (Tensor, torch.nn.Parameter)
+_dispatch_modes, _tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_transforming = torch._C._are_functorch_transforms_active
 
 
 def is_ordinary(*tensors: object) -> bool:
     """False for subclasses, and under transforms, modes and tracers: all of those know only the aten operator."""
     for tensor in tensors:
-        if type(tensor) not in PLAIN:
+        if type(tensor) not in _PLAIN:
             return False
     if torch.compiler.is_dynamo_compiling():
         # An exported program gets the standard operators. In torch 2.11, `is_exporting()` traces to True here too.
-        return not (torch.compiler._is_exporting_flag or transforming()) and all(map(_has_solvers, tensors))
-    return not (dispatch_modes() or transforming() or forward_ad._current_level >= 0 or tracing())
+        return not (torch.compiler._is_exporting_flag or _transforming()) and all(map(_has_solvers, tensors))
+    return not (_dispatch_modes() or _transforming() or forward_ad._current_level >= 0 or _tracing())
 
 
 def _has_solvers(tensor: Any) -> bool:

@@ -77,8 +77,10 @@ def _dispatch(geometry: Geometry, inputs: Sequence[Tensor]) -> Tensor | None:
         choice = choose("fwd", geometry, epilogue, inputs := autocast(*inputs) if dtype else inputs, None, scope)
     if choice is None:
         return None
-    output = choice.shortcut and choice.shortcut.convolve(choice, scope, inputs)
-    return run(choice, scope, *inputs) if output is None else output
+    if (shortcut := choice.shortcut) is None or not shortcut.applies():
+        return run(choice, scope, *inputs)
+    choice.count()
+    return shortcut.convolve(scope, *(autocast(*inputs) if choice.narrowing else inputs))
 
 
 def _plain(rank: int) -> Any:

@@ -16,7 +16,6 @@ from torch import Tensor
 from ..dispatch.cache import Choice
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import signature
-from .arguments import autocast
 from .tracers import only_inlined
 
 Gradients = Callable[..., tuple[Any, ...]]
@@ -40,22 +39,19 @@ class Shortcut:
         self._geometry, self._table, self._chosen, self._redo = forward.problem.geometry, scope.choices, chosen, redo
         self._call = signature(grad), *wanted
 
-    def convolve(self, forward: Choice, scope: Scope, inputs: Sequence[Tensor]) -> Tensor | None:
-        """None if this call has to go through our Function."""
+    def applies(self) -> bool:
         # Under checkpointing the hook could not unpack the operands a second time.
-        if not self.is_open or self.generation != state.generation or _saving_hooks(False) is not None:
-            return None
-        forward.count()
-        if forward.narrowing:
-            inputs = autocast(*inputs)
-        y = torch.convolution(inputs[0], inputs[1], inputs[2] if len(inputs) == 3 else None, *self._geometry)
+        return self.is_open and self.generation == state.generation and _saving_hooks(False) is None
+
+    def convolve(self, scope: Scope, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = torch.convolution(x, w, bias, *self._geometry)
         if (node := y.grad_fn) is not None:
             node.register_hook(functools.partial(self._after_backward, scope))
         return y
 
     @only_inlined
     def _after_backward(self, scope: Scope, computed: Any, given: Any) -> Any:
-        (grad,), scope = given, scope if scope is state.scope else scope.resumed()
+        (grad,), scope = given, scope.resumed()
         wanted = computed[0] is not None, computed[1] is not None
         is_current = scope.choices is self._table and self.generation == state.generation
         if is_current and (signature(grad), *wanted) == self._call and not torch.is_grad_enabled():

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..dispatch import foresight
 from ..nn import Conv2d, ConvBiasAct2d
-from ..ops import functional, hits
+from ..ops import functional
+from ..ops.modules import padded
 from ..ops.tracers import only_inlined
 from .wrapping import FUSED, INTERCEPTED, ROUTED, Method, divert, unwrapped
 
@@ -20,6 +21,7 @@ Model = TypeVar("Model", bound=nn.Module)
 DIRECT = (nn.Conv1d, nn.Conv2d, nn.Conv3d, Conv2d)
 CONVOLUTIONS = (*DIRECT, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
+_BY_RANK = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.conv1d: functional.conv1d,
     torch.conv2d: functional.conv2d,
@@ -40,7 +42,7 @@ def patch(model: Model) -> Model:
         if not isinstance(module, CONVOLUTIONS) or type(module) is ConvBiasAct2d:
             continue
         if has_stock_forward(module):
-            divert(type(module), "_conv_forward", ROUTED, hits.conv_forward)
+            divert(type(module), "_conv_forward", ROUTED, _conv_forward)
             vars(module)[ROUTED] = True
         else:
             divert(type(module), "forward", INTERCEPTED, _intercepted_forward)
@@ -73,6 +75,13 @@ def has_stock_forward(module: nn.Module) -> bool:
         )
         for stock in DIRECT
     )
+
+
+@only_inlined
+def _conv_forward(_: Method, conv: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    input, padding = padded(conv, input)
+    rank = len(conv.output_padding)  # the class sets its length, whatever the filter's is
+    return _BY_RANK[rank](input, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
 
 
 class _Interception(TorchFunctionMode):

@@ -1,4 +1,4 @@
-"""A module's repeated call takes the short way, and only when it is the same call."""
+"""A module's repeated call reuses its choice, and only when it is the same call."""
 
 import copy
 
@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_convfind as cf
-from torch_convfind.ops import functional
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -33,7 +32,7 @@ def forward_calls():
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("narrowed", [False, True])
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_a_hit_skips_the_functions_and_gives_the_first_calls_results(device, monkeypatch, rank, narrowed, bias, solver):
+def test_a_hit_gives_the_first_calls_results(device, rank, narrowed, bias, solver):
     conv = cf.patch(getattr(nn, f"Conv{rank}d")(4, 4, 3, bias=bias).to(device))
     x = torch.randn(2, 4, *[5] * rank, device=device, dtype=torch.bfloat16 if narrowed else None, requires_grad=True)
 
@@ -44,7 +43,6 @@ def test_a_hit_skips_the_functions_and_gives_the_first_calls_results(device, mon
 
     with cf.using(solver):
         first = step()
-        monkeypatch.delattr(functional, "_convolve")
         assert_close(step(), first)
     assert {(row.solver, row.calls) for row in cf.report()} == {(solver, 2)}
 
@@ -66,6 +64,7 @@ def test_a_changed_attribute_is_obeyed(layer, name, value):
         setattr(module, name, value)
     for _ in range(2):
         assert_close(ours(x), stock(x))
+    assert forward_calls() == 4
 
 
 def test_autocast_is_obeyed_after_hits_without_it_and_the_reverse(device):
@@ -77,6 +76,7 @@ def test_autocast_is_obeyed_after_hits_without_it_and_the_reverse(device):
                 assert {conv(one).dtype for one in (x, x.bfloat16(), x.half())} == {dtype}
         with pytest.raises(RuntimeError, match="type"):
             conv(x.bfloat16())
+    assert forward_calls() == 14
 
 
 class Marked(torch.Tensor):
