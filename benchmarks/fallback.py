@@ -5,16 +5,13 @@ The next one must be at most five times slower. Both are timed again in turns, a
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 
 import torch_convfind as cf
 from torch_convfind.runtime.driver import describe_device
-from torch_convfind.search.check import seeded_inputs
 from torch_convfind.search.entrants import current
-from torch_convfind.search.timing import Stopwatch
 
 from . import suite
 
@@ -31,9 +28,7 @@ def measure(problem: cf.Problem, where: torch.device) -> dict[str, Any]:
         assert candidate and best.status == "timed", best
         names.append(best.solver)
         functions.append(candidate.load(where).run)
-    output_bytes = math.prod(problem.output_view.shape) * problem.dtype.itemsize
-    stopwatch = Stopwatch(lambda: list(seeded_inputs(problem, where).values()), output_bytes, flush=False)
-    winner_us, next_us = stopwatch.compare(functions, samples=7)
+    winner_us, next_us = suite.timed_again(problem, where, functions)
     return {"winner": names[0], "winner_us": winner_us, "next": names[1], "next_us": next_us}
 
 

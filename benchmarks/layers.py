@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from torch_convfind.core.policy import Policy
 from torch_convfind.core.problem import Direction
 from torch_convfind.runtime import compiler
 from torch_convfind.runtime.driver import describe_device
-from torch_convfind.search.check import seeded_inputs
 from torch_convfind.search.entrants import current, entrants
 from torch_convfind.search.timing import Stopwatch
 
@@ -77,9 +75,7 @@ def measure(layer: suite.Layer, mode: str, direction: Direction) -> dict[str, An
             ours = cf.find(problem)[0]
     candidate = current(ours, problem, describe_device(GPU))
     assert candidate and ours.status == "timed", ours
-    output_bytes = math.prod(problem.output_view.shape) * problem.dtype.itemsize
-    stopwatch = Stopwatch(lambda: list(seeded_inputs(problem, GPU).values()), output_bytes, flush=False)
-    stock_us, ours_us = stopwatch.compare([stock_call(problem), candidate.load(GPU).run], samples=7)
+    stock_us, ours_us = suite.timed_again(problem, GPU, [stock_call(problem), candidate.load(GPU).run])
     return {
         "family": layer.family,
         "name": layer.name,

@@ -8,7 +8,7 @@ import datetime
 import json
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ import torch
 import torch_convfind as cf
 from torch_convfind.core.problem import DIRECTIONS, Direction
 from torch_convfind.runtime.driver import describe_device
+from torch_convfind.search.check import seeded_inputs
+from torch_convfind.search.timing import Stopwatch
 
 FOLDER = Path(__file__).parent
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "fp32": torch.float32}
@@ -71,6 +73,13 @@ class Layer:
 def layers() -> list[Layer]:
     with (FOLDER / "layers.csv").open(newline="") as file:
         return [Layer(family, name, *map(int, sizes)) for family, name, *sizes in list(csv.reader(file))[1:]]
+
+
+def timed_again(problem: cf.Problem, where: torch.device, functions: Sequence[Callable[..., Any]]) -> list[float]:
+    """The microseconds of each function of the problem's inputs, taken in turns and apart from Find."""
+    output_bytes = problem.output_view.numel * problem.dtype.itemsize
+    stopwatch = Stopwatch(lambda: list(seeded_inputs(problem, where).values()), output_bytes, flush=False)
+    return stopwatch.compare(functions, samples=7)
 
 
 def clock(where: torch.device) -> float:

@@ -110,7 +110,7 @@ def test_transforms_and_tracers_go_to_stock(layer):
 
 
 def test_the_class_fixes_the_rank_whatever_the_filter_has():
-    stock, x = nn.Conv1d(2, 2, (3, 3)), torch.randn(1, 2, 5, 5)
-    for conv in (stock, cf.patch(copy.deepcopy(stock))):
+    stock, x = nn.Sequential(nn.Conv1d(2, 2, (3, 3)), nn.ReLU()), torch.randn(1, 2, 5, 5)
+    for conv in (stock, cf.patch(copy.deepcopy(stock)), cf.fuse(copy.deepcopy(stock))):
         with pytest.raises(RuntimeError, match="conv1d"):
             conv(x)

@@ -64,6 +64,8 @@ def run_modules(
         norm = BatchNorm.of(norm, frozen)
     if conv is None:
         return fused.run(input, None, norm, residual, activation, extras)
+    if input.dim() != len(conv.output_padding) + 2:  # the class sets that length, whatever the filter's is
+        raise Unfit("the input is not a batch")
     x, padding = padded(conv, input)
     operands = (*tensors_of(conv, conv._parameters, "weight", "bias"), conv.stride, padding, conv.dilation, conv.groups)
     if x is input:
