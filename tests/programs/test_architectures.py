@@ -5,7 +5,9 @@ On the CPU, stock serves the convolutions of the larger models unless ALL_LAYERS
 
 import contextlib
 import copy
+import functools
 import os
+import warnings
 
 import pytest
 import timm
@@ -65,6 +67,25 @@ def video(name):
 
 FAMILIES = {classifier: CLASSIFIERS, timm_classifier: TIMM, detector: DETECTORS, segmenter: SEGMENTERS, video: VIDEO}
 BUILDERS = {name: build for build, names in FAMILIES.items() for name in names.split()}
+
+
+@pytest.fixture(autouse=True)
+def _exact_sixths(device):
+    """Stock's CUDA kernels for these multiply by a float32 sixth even in float64, and small batches magnify that 3e-8
+    past the bound. Its CPU kernels are exact, and stand in.
+    """
+
+    def on_the_cpu(name, x):
+        result = getattr(torch.ops.aten, name.rstrip("_"))(x.cpu()).to(device)
+        return x.copy_(result) if name.endswith("_") else result
+
+    names = ("hardswish", "hardswish_", "hardsigmoid", "hardsigmoid_")
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name in names:
+                library.impl(name, functools.partial(on_the_cpu, name), "CUDA")
+        yield
 
 
 def step(model, args, kwargs):
