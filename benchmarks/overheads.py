@@ -96,10 +96,14 @@ def import_time() -> dict[str, float]:
     }
 
 
+OURS = [name for name in cf.solvers() if not name.startswith("aten")]
 MEASUREMENTS: dict[str, Callable[[], dict[str, float]]] = {
     **({"resnet50": resnet50} if DEVICE == "cuda" else {}),
     "hit_on_our_kernels": lambda: host_time(exclude=("aten",)),
     "hit_on_stock": lambda: host_time("aten"),
+    "hit_on_both": lambda: host_time(
+        "aten:bwd_weights", *(f"{name}:{d}" for name in OURS for d in ("fwd", "bwd_data"))
+    ),
     "import": import_time,
 }
 

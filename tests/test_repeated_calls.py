@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_convfind as cf
+from torch_convfind.core.problem import DIRECTIONS
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -45,6 +46,47 @@ def test_a_hit_gives_the_first_calls_results(device, rank, narrowed, bias, solve
         first = step()
         assert_close(step(), first)
     assert {(row.solver, row.calls) for row in cf.report()} == {(solver, 2)}
+
+
+@pytest.mark.parametrize("narrowed", [False, True])
+@pytest.mark.parametrize("on_stock", ["fwd", "bwd_data", "bwd_weights", "bwd_data bwd_weights"])
+def test_stock_and_our_kernels_share_a_layer(device, on_stock, narrowed):
+    stock = nn.Conv2d(4, 4, 3).to(device)
+    for parameter in stock.parameters():
+        parameter.data = torch.randint_like(parameter, -2, 3)
+    ours = cf.patch(copy.deepcopy(stock))
+    solvers = {direction: "aten" if direction in on_stock.split() else "direct" for direction in DIRECTIONS}
+
+    def step(conv, x):
+        with torch.autocast(device, torch.bfloat16, enabled=narrowed):
+            y = conv(x)
+        return y, *torch.autograd.grad(y, (x, *conv.parameters()), y.detach().sign())
+
+    with cf.using(*(f"{solver}:{direction}" for direction, solver in solvers.items())):
+        for _ in range(3):  # small integers, so that every sum is exact
+            x = torch.randint(-2, 3, (2, 4, 5, 5), device=device).to(torch.bfloat16 if narrowed else torch.float32)
+            assert_close(step(ours, x.requires_grad_()), step(stock, x), rtol=0, atol=1e-3)
+    assert {row.direction: (row.solver, row.calls) for row in cf.report()} == {d: (s, 3) for d, s in solvers.items()}
+
+
+@pytest.mark.parametrize("name", ["stride", "dilation", "groups"])
+@pytest.mark.parametrize("one", [1.0, "1", 1 << 64])
+def test_an_argument_that_only_resembles_a_hits_is_refused(name, one):
+    x, w = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3)
+    for _ in range(2):
+        cf.conv2d(x, w, **{name: 1})
+    with pytest.raises(Exception) as refusal:
+        torch.conv2d(x, w, **{name: one})
+    with pytest.raises(refusal.type):
+        cf.conv2d(x, w, **{name: one})
+
+
+def test_a_transposed_call_is_not_mistaken_for_a_plain_one():
+    x, w = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3)
+    for _ in range(2):
+        assert_close(cf.conv2d(x, w), torch.conv2d(x, w))
+        assert_close(cf.conv_transpose2d(x, w), torch.conv_transpose2d(x, w))
+    assert forward_calls() == 4
 
 
 @pytest.mark.parametrize(

@@ -112,3 +112,31 @@ def test_min_calls_still_comes_due():
         for _ in range(3):
             conv(x).sin().sum().backward()
     assert {row.source for row in cf.report()} == {"found"}
+
+
+def test_a_hook_on_one_output_reaches_no_other(operands):
+    seen, first, second = [], cf.conv2d(*operands), cf.conv2d(*operands)
+    first.register_hook(seen.append)
+    assert is_torchs(first)
+    assert_right(second, operands)
+    assert not seen
+    assert_right(first, operands)
+    assert len(seen) == 1
+
+
+def test_each_backward_of_a_kept_graph_is_served_and_counted_once(operands):
+    y = cf.conv2d(*operands)
+    grad = torch.randn_like(y)
+    expected = torch.autograd.grad(F.conv2d(*operands), operands, grad)
+    for _ in range(2):
+        with only_ours("bwd_data", "bwd_weights"):
+            assert_close(torch.autograd.grad(y, operands, grad, retain_graph=True), expected)
+    assert served()["bwd_data"][1] == 3
+    assert_close(torch.autograd.grad(y, operands, grad), expected)
+    assert served()["bwd_data"] == ("aten", 4)
+
+
+def test_a_frozen_weight_is_not_counted(operands):
+    x, w, bias = operands
+    assert_right(cf.conv2d(x, w.detach(), bias), operands, wanted=slice(1))
+    assert served() == {"fwd": ("aten", 2), "bwd_data": ("aten", 2), "bwd_weights": ("aten", 1)}

@@ -4,8 +4,9 @@ from typing import Any
 import torch
 
 _Patches = Sequence[tuple[int, int, int, bool]]
+_Setting = tuple[Callable[..., object], tuple[Any, ...], int]
 
-def signer(settings: Sequence[tuple[Callable[..., object], tuple[Any, ...]]]) -> Callable[..., bytes | None]: ...
+def signer(settings: Sequence[_Setting], plain: Sequence[type]) -> Callable[..., bytes | None]: ...
 
 class Program:
     def __init__(self, label: str, entry_points: Sequence[int], context: int) -> None: ...

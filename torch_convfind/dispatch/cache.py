@@ -13,6 +13,7 @@ from ..core.problem import Direction, Geometry, Problem
 from ..core.solver import STOCK
 from ..runtime.driver import describe_device
 from ..runtime.executable import signer, this_thread
+from ..runtime.tape import InPython
 from . import choosing, foresight, reporting
 from .describe import describe
 from .reporting import Usage
@@ -48,6 +49,17 @@ class Choice:
         return self._run(*inputs)
 
 
+def run_together(choices: Sequence[Choice], function: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
+    """Calls a function that does the work of these choices' plans. Some of its outputs may be None."""
+    for choice in choices:
+        choice.count()
+    outputs = function(*inputs)
+    if this_thread.tape is not None and not this_thread.in_solver:
+        this_thread.tape.choices += choices
+        this_thread.tape.note(InPython(function), inputs, outputs)
+    return outputs
+
+
 class _Waiting(Choice):
     """Serves a problem until its next call is the one that `min_calls` waits for, and then makes that a miss."""
 
@@ -63,15 +75,14 @@ class _Waiting(Choice):
             self._expire()
 
 
-call_signature = signer(
-    [
-        (torch._C._get_fp32_precision_getter, ("cuda", "conv")),
-        (torch._C._get_deterministic_algorithms, ()),
-        (torch._C._get_cudnn_deterministic, ()),
-        (torch._C._get_cudnn_enabled, ()),
-        (torch._C._get_mkldnn_enabled, ()),
-    ]
-)
+SETTINGS: list[tuple[Any, tuple[Any, ...], int]] = [
+    (torch._C._get_fp32_precision_getter, ("cuda", "conv"), 0),
+    (torch._C._get_deterministic_algorithms, (), 0),
+    (torch._C._get_cudnn_deterministic, (), 0),
+    (torch._C._get_cudnn_enabled, (), 0),
+    (torch._C._get_mkldnn_enabled, (), 0),
+]
+call_signature = signer(SETTINGS, [])
 """The tensors' `signature`, and those of torch's settings on which a choice can depend."""
 
 
@@ -119,9 +130,13 @@ def _miss(problem: Problem, inputs: Sequence[torch.Tensor], scope: Scope, key: o
             choice: Choice = _Waiting(decision, where, usage, session.min_calls, lambda: scope.choices.pop(key, None))
         else:
             choice = Choice(decision, where, usage)
+    remember(choice, scope, key, where)
+    return choice
+
+
+def remember(choice: Choice, scope: Scope, key: object, where: torch.device) -> None:
     if not choosing.is_capturing(where):  # a choice made then may be a stopgap
         if len(scope.choices) >= _MOST_CHOICES:
             scope.choices.clear()
             state.generation += 1
         scope.choices[key] = choice
-    return choice

@@ -24,20 +24,16 @@ class Replays:
 
     The function may look at its tensors' signatures but not their values, and must change none except through a plan.
     If it calls one of torch's operators itself, it is simply called every time. Its scope has this `python_us`.
+    `are_alike` promises that every call's tensors have one `call_signature`.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Any]], python_us: float = 0) -> None:
-        self._function, self._python_us = function, python_us
+    def __init__(self, function: Callable[..., Sequence[Any]], python_us: float = 0, are_alike: bool = False) -> None:
+        self._function, self._python_us, self._are_alike = function, python_us, are_alike
         self._known: BoundedDict[Hashable, tuple[Replay | None, list[Choice]]] = BoundedDict(_MOST_KINDS)
 
     def run(self, scope: Scope, options: Hashable, *tensors: Any) -> Sequence[Any]:
-        kinds = call_signature(*tensors)
-        return self.run_as(
-            kinds and (kinds, options, id(scope.choices), state.generation, debugging.on), scope, options, tensors
-        )
-
-    def run_as(self, key: Hashable, scope: Scope, options: Hashable, tensors: Sequence[Any]) -> Sequence[Any]:
-        """For a caller that knows all that tells its calls apart. None is the key of those that cannot be replayed."""
+        kinds = self._are_alike or call_signature(*tensors)
+        key = kinds and (kinds, options, id(scope.choices), state.generation, debugging.on)
         if (known := self._known.get(key)) is None:
             if key is not None and not is_capturing(tensors[0].device):  # a choice made then may be a stopgap
                 return self._record(key, scope, options, tensors)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..algorithms import aten
 from ..core.problem import Direction, Geometry
-from ..dispatch.cache import Choice, choose
+from ..dispatch.cache import Choice, choose, run_together
 from ..dispatch.choosing import is_capturing
 from ..dispatch.replays import Replays
 from ..dispatch.scope import Scope, state
@@ -33,7 +33,7 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
         if choice.narrowing:
-            (output, second), weight = choice.narrowing.convolve(scope, inputs), inputs[1]
+            (output, second), weight = choice.narrowing.convolve(scope, None, *inputs), inputs[1]
         else:
             output, second, weight = choice.run(*inputs)[0], inputs[1], None
         ctx.options = choice, scope, weight
@@ -86,20 +86,22 @@ def bare_apply(function: Any) -> Callable[..., Any]:
 _apply = bare_apply(Convolution)
 
 
-def run(choice: Choice, scope: Scope, *inputs: Tensor) -> Tensor:
+def serve(choice: Choice, scope: Scope, inputs: Sequence[Tensor], may_shorten: bool = True) -> Tensor:
     """Runs a choice, through the Function only if a gradient can be asked for."""
     if torch.is_grad_enabled():
+        if choice.shortcut and may_shorten and (output := choice.shortcut.convolve(scope, *inputs)) is not None:
+            return output
         for tensor in inputs:
             if tensor.requires_grad:
                 return _apply(choice, scope, *inputs)
-    return (choice.narrowing.convolve(scope, inputs) if choice.narrowing else choice.run(*inputs))[0]
+    return (choice.narrowing.convolve(scope, None, *inputs) if choice.narrowing else choice.run(*inputs))[0]
 
 
 def compute(direction: Direction, x: Tensor, w: Tensor, y: Tensor, geometry: Geometry, scope: Scope) -> Tensor:
     """One direction, differentiably. Of the operand that it computes, only the sizes and strides are used."""
     inputs, like = {"fwd": ((x, w), None), "bwd_data": ((w, y), x), "bwd_weights": ((x, y), w)}[direction]
     if is_ordinary(x, w, y) and (choice := choose(direction, geometry, (), inputs, like, scope)):
-        return run(choice, scope, *inputs)
+        return serve(choice, scope, inputs, may_shorten=False)
     if direction == "fwd":
         return torch.convolution(x, w, None, *geometry)
     mask = (direction == "bwd_data", direction == "bwd_weights", False)
@@ -114,23 +116,25 @@ def gradients(
     wanted: tuple[bool, bool, bool],
     scope: Scope,
     forward: Choice | None = None,
-) -> tuple[Tensor | None, ...]:
+) -> Sequence[Tensor | None]:
     """The gradients of a forward convolution's input, weight and bias, each only if it is wanted."""
     wants_x, wants_w, wants_bias = wanted
     if not torch.is_grad_enabled() and is_ordinary(grad, x, w):
         data = choose("bwd_data", geometry, (), (w, grad), x, scope) if wants_x else None
         weights = choose("bwd_weights", geometry, (), (x, grad), w, scope) if wants_w else None
         if (data or not wants_x) and (weights or not wants_w):
-            if (data and not data.is_stock) or (weights and not weights.is_stock):
-                grad_x = data.run(w, grad)[0] if data else None
-                grad_w = weights.run(x, grad)[0] if weights else None
-                return grad_x, grad_w, bias_gradient(grad) if wants_bias else None
             chosen = [choice for choice in (data, weights) if choice]
-            for choice in chosen:
-                choice.count()
-            if forward and _is_settled_on_stock(forward, chosen) and not is_capturing(grad.device):
-                forward.shortcut = Shortcut(forward, scope, grad, (wants_x, wants_w), chosen, gradients)
-            return aten.all_gradients(grad, x, w, geometry, wanted)
+            stock = [choice for choice in chosen if choice.is_stock]
+            if stock == chosen:
+                if forward and _is_settled_on_stock(forward, chosen) and not is_capturing(grad.device):
+                    forward.shortcut = Shortcut(forward, scope, grad, (wants_x, wants_w), chosen, gradients)
+                return run_together(stock, aten.gradients(geometry, wanted), grad, x, w)
+            grad_x, grad_w, mask = None, None, (data in stock, weights in stock, False)
+            if stock:
+                grad_x, grad_w, _ = run_together(stock, aten.gradients(geometry, mask), grad, x, w)
+            grad_x = data.run(w, grad)[0] if data and grad_x is None else grad_x
+            grad_w = weights.run(x, grad)[0] if weights and grad_w is None else grad_w
+            return grad_x, grad_w, bias_gradient(grad) if wants_bias else None
     return (
         compute("bwd_data", x, w, grad, geometry, scope) if wants_x else None,
         compute("bwd_weights", x, w, grad, geometry, scope) if wants_w else None,

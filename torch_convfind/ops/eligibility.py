@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..core.device import Device
+from ..dispatch.cache import SETTINGS
 from ..runtime import compiler, driver
+from ..runtime.executable import signer
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _dispatch_modes, _tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
@@ -26,6 +28,26 @@ def is_ordinary(*tensors: object) -> bool:
         # An exported program gets the standard operators. In torch 2.11, `is_exporting()` traces to True here too.
         return not (torch.compiler._is_exporting_flag or _transforming()) and all(map(_has_solvers, tensors))
     return not (_dispatch_modes() or _transforming() or forward_ad._current_level >= 0 or _tracing())
+
+
+whole_call = signer(
+    [
+        *SETTINGS,
+        *((ask, (), 0) for ask in (_dispatch_modes, _transforming, _tracing, torch.is_grad_enabled)),
+        (getattr, (forward_ad, "_current_level"), 0),
+        (torch._C._is_any_autocast_enabled, (), 4),
+        *(
+            (ask, (kind,), 0)
+            for ask in (torch.is_autocast_enabled, torch.get_autocast_dtype)
+            for kind in ("cuda", "cpu")
+        ),
+    ],
+    _PLAIN,
+)
+"""Of tensors and integer arguments: their `call_signature`, and all that `is_ordinary`, autograd and autocast look at.
+
+What was worked out for one call holds for any other with the same bytes. None stands for a call that has no such key.
+"""
 
 
 def _has_solvers(tensor: Any) -> bool:

@@ -66,7 +66,8 @@ class Expansion:
         operands = tail.operands - {"statistics", "batches"} | {"mean", "variance"}
         given = replace(tail, operands=operands, norm=tail.norm._replace(training=False), slope=None)
         self._instead_of_epilogue = Passes(given, w.device)
-        self.forward, self.backward = (Replays(one, FUSED_PYTHON_US).run for one in (self._forward, self._backward))
+        self.forward = Replays(self._forward, FUSED_PYTHON_US, are_alike=True).run
+        self.backward = Replays(self._backward, FUSED_PYTHON_US).run
 
     @functools.cached_property
     def _statistics(self) -> Executable:

@@ -5,6 +5,7 @@ Whatever is not plainly ours to compute goes to torch's own function, which runs
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +14,14 @@ from torch import Tensor
 
 from ..core.epilogue import ACTIVATIONS, BIAS, Op
 from ..core.problem import Geometry
-from ..dispatch.cache import choose, choose_narrowed
-from ..dispatch.scope import state
+from ..dispatch.cache import Choice, choose, choose_narrowed, remember
+from ..dispatch.scope import Scope, state
 from . import fused, library
 from .activations import Activation, parse_activation
 from .arguments import Ints, autocast, geometry_of, with_named_padding
-from .autograd import run
+from .autograd import serve
 from .call import Unfit, autocast_dtype_for
-from .eligibility import is_ordinary
+from .eligibility import is_ordinary, whole_call
 from .narrowing import Narrowing
 from .tracers import only_inlined
 
@@ -39,48 +40,54 @@ def _convolve(
     transposed: bool = False,
 ) -> Tensor | None:
     """The result, or None to leave the call to stock."""
-    if not (is_ordinary(input, weight) if bias is None else is_ordinary(input, weight, bias)):
+    inputs: Sequence[Tensor] = (input, weight) if bias is None else (input, weight, bias)
+    if not (compiling := torch.compiler.is_dynamo_compiling()):
+        scope, kind = state.scope, -rank if transposed else rank
+        key = whole_call(input, weight, bias, kind, stride, padding, dilation, groups, output_padding)
+        if (choice := scope.choices.get(key)) is not None:
+            return serve(choice, scope, inputs)
+
+    if not is_ordinary(*inputs):
         return None
     named = isinstance(padding, str) and not transposed
     geometry = geometry_of(rank, stride, 0 if named else padding, dilation, transposed, output_padding, groups)
     unbatched = (dimensions := input.dim()) == rank + 1
     if geometry is None or weight.dim() != rank + 2 or dimensions + unbatched != rank + 2:
         return None
-    if unbatched:
-        input = input.unsqueeze(0)
+    x = input.unsqueeze(0) if unbatched else input
     if named:
-        input, geometry = with_named_padding(input, weight, padding, geometry)
+        x, geometry = with_named_padding(x, weight, padding, geometry)
         if geometry is None:
             return None
 
-    inputs = (input, weight) if bias is None else (input, weight, bias)
-    if torch.compiler.is_dynamo_compiling():
-        input, weight, *rest = autocast(*inputs)
-        output = library.convolution(input, weight, rest[0] if rest else None, *geometry)
-    elif (output := _dispatch(geometry, inputs)) is None:
-        return None
+    if compiling:
+        x, weight, *rest = autocast(x, *inputs[1:])
+        output = library.convolution(x, weight, rest[0] if rest else None, *geometry)
+    else:
+        choice, operands = _choose(geometry, (x, *inputs[1:]), scope)
+        if choice is None:
+            return None
+        if key and not choice.interim and all(map(operator.is_, operands, inputs)):
+            remember(choice, scope, key, x.device)
+        output = serve(choice, scope, operands)
     return output.squeeze(0) if unbatched else output
 
 
-def _dispatch(geometry: Geometry, inputs: Sequence[Tensor]) -> Tensor | None:
-    scope, x, dtype = state.scope, inputs[0], autocast_dtype_for(inputs[0])
+def _choose(geometry: Geometry, inputs: Sequence[Tensor], scope: Scope) -> tuple[Choice | None, Sequence[Tensor]]:
+    """The forward choice, and the inputs with those of autocast's casts that it does not make itself."""
+    x, dtype = inputs[0], autocast_dtype_for(inputs[0])
     epilogue = (BIAS,) if len(inputs) == 3 else ()
     if dtype and inputs[1].dtype is inputs[-1].dtype is torch.float32 and dtype.itemsize == 2:
         if x.dtype is not dtype:
             inputs = (*autocast(x), *inputs[1:])
             if inputs[0].dtype is not dtype:
-                return None
+                return None, inputs
         choice = choose_narrowed(geometry, epilogue, inputs, scope)
         if choice and not choice.narrowing:
             choice.narrowing = Narrowing(choice, inputs[1:])
     else:
         choice = choose("fwd", geometry, epilogue, inputs := autocast(*inputs) if dtype else inputs, None, scope)
-    if choice is None:
-        return None
-    if (shortcut := choice.shortcut) is None or not shortcut.applies():
-        return run(choice, scope, *inputs)
-    choice.count()
-    return shortcut.convolve(scope, *(autocast(*inputs) if choice.narrowing else inputs))
+    return choice, inputs
 
 
 def _plain(rank: int) -> Any:

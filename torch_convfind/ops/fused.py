@@ -5,7 +5,7 @@ The first call of each kind is checked and given a route. Later ones cost a dict
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,22 +17,31 @@ from ..algorithms.passes.tail import Tail
 from ..core.epilogue import Op
 from ..core.problem import Geometry
 from ..core.view import View
-from ..dispatch.cache import call_signature
 from ..dispatch.scope import state
 from ..runtime.executable import signature
 from . import expansion, traced
 from .call import NO_EXTRAS, NOT_PLAIN, Call, Conv, Extras, Unfit, autocast_dtype_for, prepared
 from .copies import WeightCopy
-from .eligibility import is_ordinary
+from .eligibility import is_ordinary, whole_call
 from .norm import BatchNorm
 from .routes import InEpilogue, Route, ThroughPasses, choose_forward
 from .tail import Passes
 from .tracers import only_inlined
 
 _MOST_ROUTES = 4096
+_NO_CONV = (None,) * 6
 
-routes: dict[Any, tuple[Route, bool]] = {}
-"""For each kind of call: its route, and whether that leaves the max-pool to stock."""
+
+class _Known(NamedTuple):
+    """How one kind of call runs."""
+
+    route: Route
+    pools_apart: bool  # the route leaves the max-pool to stock
+    forks: bool
+    prepares: bool  # the input or bias must first be cast or padded
+
+
+routes: dict[Any, _Known] = {}
 
 
 @only_inlined
@@ -45,28 +54,34 @@ def run(
     """
     if torch.compiler.is_dynamo_compiling():
         return *traced.run(input, conv, norm, residual, activation, extras), False
-    if not is_ordinary(input):
-        raise Unfit(NOT_PLAIN)
-    grad_enabled, autocast_dtype = torch.is_grad_enabled(), autocast_dtype_for(input)
-    geometry, x, w, bias = prepared(input, conv, autocast_dtype) if conv else (None, input, None, None)
-    try:
-        tensors = (x, w, bias, residual, *norm[:4], norm.batches) if norm else (x, w, bias, residual)
-        key = (
-            (geometry, activation, extras, grad_enabled, autocast_dtype),
-            norm and (norm.training, norm.momentum, norm.eps, norm.frozen),
-            call_signature(*tensors),
-            *[t is None or (type(t), t.requires_grad) for t in tensors],
+    w, bias, stride, padding, dilation, groups = conv or _NO_CONV
+    if norm:
+        mean, variance, gamma, beta, training, momentum, eps, batches, frozen = norm
+        call = whole_call(
+            input, w, bias, residual, stride, padding, dilation, groups, mean, variance, gamma, beta, batches
         )
-        found = routes.get(key)
-    except (AttributeError, TypeError, RuntimeError):
+        key: tuple[Any, ...] = (call, activation, extras, training, momentum, eps, frozen)
+    else:
+        key = (whole_call(input, w, bias, residual, stride, padding, dilation, groups), activation, extras)
+    try:
+        known = routes.get(key)
+    except TypeError:
         raise Unfit(NOT_PLAIN) from None
-    if found is None:
-        found = _plan(Call(geometry, x, w, bias, norm, residual, activation, extras, autocast_dtype))
-        if len(routes) >= _MOST_ROUTES:
-            routes.clear()
-        routes[key] = found
-    route, pools_apart = found
-    forks = extras.forks and grad_enabled and x is input and x.requires_grad
+    x = input
+    if known is None or known.prepares:
+        if not is_ordinary(input):
+            raise Unfit(NOT_PLAIN)
+        given, autocast_dtype = bias, autocast_dtype_for(input)
+        geometry, x, w, bias = prepared(input, conv, autocast_dtype) if conv else (None, input, None, None)
+        if known is None:
+            if key[0] is None:
+                raise Unfit(NOT_PLAIN)
+            planned = _plan(Call(geometry, x, w, bias, norm, residual, activation, extras, autocast_dtype))
+            forks = extras.forks and torch.is_grad_enabled() and x is input and x.requires_grad
+            if len(routes) >= _MOST_ROUTES:
+                routes.clear()
+            known = routes[key] = _Known(*planned, forks, x is not input or bias is not given)
+    route, pools_apart, forks, _ = known
     output, x = route(x, w, bias, norm, residual, forks)
     if pools_apart and extras.pool:
         output = F.max_pool2d(output, *extras.pool)

@@ -14,7 +14,6 @@ from torch import Tensor
 from ..dispatch.cache import Choice
 from ..dispatch.replays import Replays
 from ..dispatch.scope import Scope
-from ..runtime.executable import debugging
 from .copies import WeightCopy
 
 
@@ -22,14 +21,12 @@ class Narrowing:
     """Belongs to a choice of `choose_narrowed`, whose calls all have parameters like these."""
 
     def __init__(self, choice: Choice, parameters: Sequence[Tensor]) -> None:
-        self._choice, self._replay = choice, Replays(self._convolve).run_as
+        self._choice = choice
+        self.convolve = Replays(self._convolve, are_alike=True).run
         self.copies = [WeightCopy(one, choice.problem.dtype, channels_last=False) for one in parameters]
 
-    def convolve(self, scope: Scope, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The output, and the weight as it was used."""
-        return self._replay(debugging.on, scope, None, inputs)
-
     def _convolve(self, _: Scope, __: None, x: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
+        """The output, and the weight as it was used."""
         narrowed = [copy.of(one) for copy, one in zip(self.copies, parameters, strict=True)]
         return self._choice.run(x, *narrowed)[0], narrowed[0]
 

@@ -82,4 +82,5 @@ def disable() -> None:
     """Undoes `enable()`. Patched models stay patched."""
     while _registrations:
         _registrations.pop()._destroy()
+        state.generation += 1  # shortcuts may be taken again
     state.is_overridden = False

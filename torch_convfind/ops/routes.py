@@ -97,7 +97,8 @@ class ThroughPasses:
         drop: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.geometry, self.epilogue, self.copy, self.passes, self.drop = geometry, epilogue, copy, passes, drop
-        self.forward, self.backward = (Replays(one, FUSED_PYTHON_US).run for one in (self._forward, self._backward))
+        self.forward = Replays(self._forward, FUSED_PYTHON_US, are_alike=True).run
+        self.backward = Replays(self._backward, FUSED_PYTHON_US).run
 
     def __call__(self, x: Tensor, w: Any, bias: Any, norm: Any, residual: Any, forks: bool) -> tuple[Tensor, Tensor]:
         tail, factors = self.passes.tail, None

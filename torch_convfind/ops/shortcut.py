@@ -1,12 +1,13 @@
 """Leaves a layer that stock serves in every direction to torch's own autograd node.
 
-Going through our Function only to call stock doubles the host time of a small layer. A hook on torch's node keeps the
-report right, and computes the gradients again if the dispatcher would no longer have chosen stock.
+Going through our Function only to call stock adds a third to the host time of a small layer. A hook on torch's node
+keeps the report right, and has the gradients computed again if the dispatcher would no longer have chosen stock.
 """
 
 from __future__ import annotations
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..dispatch.scope import Scope, state
 from ..runtime.executable import signature
 from .tracers import only_inlined
 
-Gradients = Callable[..., tuple[Any, ...]]
+Gradients = Callable[..., Sequence[Any]]
 _saving_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 
 
@@ -35,30 +36,54 @@ class Shortcut:
         redo: Gradients,
     ) -> None:
         self.generation = state.generation
-        self.is_open = True  # for good once closed: layers that share a choice need not share their gradient's layout
-        self._geometry, self._table, self._chosen, self._redo = forward.problem.geometry, scope.choices, chosen, redo
-        self._call = signature(grad), *wanted
+        self._is_open = True  # for good once closed: layers that share a choice need not share their gradient's layout
+        self._forward, self._geometry, self._chosen, self._redo = forward, forward.problem.geometry, chosen, redo
+        self._grad, self._wanted = signature(grad), wanted
+        self._hooks = self._hooks_for(scope)
 
-    def applies(self) -> bool:
-        # Under checkpointing the hook could not unpack the operands a second time.
-        return self.is_open and self.generation == state.generation and _saving_hooks(False) is None
+    def _hooks_for(self, scope: Scope) -> tuple[Scope, Tensor]:
+        """A tensor whose hooks any number of nodes can share. Registering one anew would add a tenth to a call."""
+        holder = torch.zeros((), device="cpu", requires_grad=True)
+        holder._backward_hooks = OrderedDict({0: functools.partial(self._before_backward, scope)})
+        return scope, holder
 
-    def convolve(self, scope: Scope, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    def convolve(self, scope: Scope, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        """The output, or None if the shortcut does not apply. Gradients must be enabled."""
+        if (
+            not self._is_open
+            or self.generation != state.generation
+            or self._wanted != (x.requires_grad, w.requires_grad)
+        ):
+            return None
+        if _saving_hooks(False) is not None:  # under checkpointing the operands could not be unpacked a second time
+            return None
+        if (hooks := self._hooks)[0] is not scope:
+            hooks = self._hooks = self._hooks_for(scope)
+        self._forward.count()
+        if self._forward.narrowing:
+            w, bias = w.type_as(x), bias if bias is None else bias.type_as(x)
         y = torch.convolution(x, w, bias, *self._geometry)
         if (node := y.grad_fn) is not None:
-            node.register_hook(functools.partial(self._after_backward, scope))
+            node._register_hook_dict(hooks[1])
         return y
 
     @only_inlined
-    def _after_backward(self, scope: Scope, computed: Any, given: Any) -> Any:
-        (grad,), scope = given, scope.resumed()
-        wanted = computed[0] is not None, computed[1] is not None
-        is_current = scope.choices is self._table and self.generation == state.generation
-        if is_current and (signature(grad), *wanted) == self._call and not torch.is_grad_enabled():
+    def _before_backward(self, saved: Scope, grad: Tensor | None) -> None:
+        scope = saved if saved is state.scope else saved.resumed()
+        is_current = scope.choices is saved.choices and self.generation == state.generation
+        if is_current and signature(grad) == self._grad and not torch.is_grad_enabled():
             for choice in self._chosen:
                 choice.count()
-            return None
-        self.is_open = False
+            return
+        self._is_open = False
+        node: Any = torch._C._current_autograd_node()
+        handles: list[Any] = []
+        handles.append(node.register_hook(functools.partial(self._after_backward, scope, handles)))
+
+    @only_inlined
+    def _after_backward(self, scope: Scope, handles: list[Any], computed: Any, given: Any) -> Any:
+        handles.pop().remove()
+        (grad,), wanted = given, (computed[0] is not None, computed[1] is not None)
         if grad is None or not any(wanted):
             return None
         node: Any = torch._C._current_autograd_node()

@@ -140,11 +140,12 @@ def _run_fused(operator: _Operator, modules: list[Any], values: Values, passed_o
         return "the residual is None"
     turns = type(source) is Turned or (passed_on and type(source) is Tensor and source.is_contiguous())
     turns = turns and may_turn and _can_turn(conv, source, residual)
-    convert = turning.turned if turns else restored
+    if turns:
+        source, residual, extras = turning.turned(source), turning.turned(residual), turned_extras
+    elif type(source) is Turned or type(residual) is Turned:
+        source, residual = restored(source), restored(residual)
     try:
-        output, forked, pooled_apart = run_modules(
-            convert(source), conv, norm, frozen, convert(residual), site.activation, turned_extras if turns else extras
-        )
+        output, forked, pooled_apart = run_modules(source, conv, norm, frozen, residual, site.activation, extras)
     except Unfit as unfit:
         return unfit.args[0]
     if not torch.compiler.is_dynamo_compiling():

@@ -14,8 +14,15 @@ from .executable import Executable, joined
 Replay = Callable[..., Sequence[Any]]
 
 
+class InPython(NamedTuple):
+    """Takes a plan's place on a tape."""
+
+    run: Replay
+    launcher: None = None
+
+
 class _Run(NamedTuple):
-    executable: Executable
+    executable: Any
     inputs: list[int]
     outputs: list[int]
 
@@ -32,10 +39,10 @@ class Tape:
         self.choices: list[Any] = []
         """The dispatcher's choices whose plans these are."""
 
-    def note(self, executable: Executable, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    def note(self, executable: Executable | InPython, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         read, first = self._numbered(inputs), len(self._values)
         self._values += outputs
-        self._numbers |= {id(output): number for number, output in enumerate(outputs, first)}
+        self._numbers |= {id(output): number for number, output in enumerate(outputs, first) if output is not None}
         self._runs.append(_Run(executable, read, list(range(first, len(self._values)))))
 
     def _numbered(self, values: Sequence[Any]) -> list[int]:
@@ -77,4 +84,6 @@ class Tape:
 
 
 def _picker(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    return operator.itemgetter(*places) if len(places) > 1 else lambda values: [values[place] for place in places]
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
