@@ -103,9 +103,10 @@ struct Transpose : Base {
   }
 
   static DEVICE void run(const Params& p) {
-    const u32 channel_tiles = ceil_div<Index>(p.channels, CHANNELS);
-    const Index first_channel = Index(blockIdx.x % channel_tiles) * CHANNELS,
-                first_pixel = Index(blockIdx.x / channel_tiles) * PIXELS;
+    // From the end backwards: the kernels before and after go forwards, so each starts on what L2 still holds.
+    const u32 channel_tiles = ceil_div<Index>(p.channels, CHANNELS), tile = gridDim.x - 1 - blockIdx.x;
+    const Index first_channel = Index(tile % channel_tiles) * CHANNELS,
+                first_pixel = Index(tile / channel_tiles) * PIXELS;
     release_next_kernel();
     await_previous_kernel();
     move<!Config::TO_CHANNELS_LAST, true>(p, first_channel, first_pixel);
