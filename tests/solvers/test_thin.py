@@ -55,6 +55,34 @@ def test_layer(name, direction):
     verify(solver_of(problem), problem, pick=0)
 
 
+# As LAYERS, and then the images that are copied to channels-last in each direction.
+PLANES = {
+    "wide_pieces": ((2, 24, 9, 40), (20, 24, 3, 3), 1, 1, ("", "", "")),
+    "tiles_across": ((1, 8, 5, 136), (5, 8, 3, 5), 1, 2, ("", "", "")),
+    "several_images_a_tile": ((5, 64, 6, 6), (64, 16, 3, 3), 1, 1, ("", "", "")),
+    "packed_groups_with_a_tail": ((2, 76, 7, 12), (76, 4, 3, 3), 1, 1, ("", "", "")),
+    "groups_padded_to_eights": ((2, 78, 6, 10), (90, 26, 3, 3), 1, 1, ("", "", "")),
+    "odd_channels": ((2, 19, 6, 12), (7, 19, 2, 3), 1, 0, ("", "", "")),
+    "passes": ((1, 136, 9, 16), (3, 136, 3, 3), 1, 1, ("", "y", "")),
+    "stem": ((2, 3, 21, 40), (24, 3, 7, 7), 2, 3, ("x", "x", "x")),
+    "strided_groups": ((2, 48, 9, 28), (48, 24, 3, 3), 2, 1, ("", "x", "")),
+    "odd_output": ((2, 16, 6, 10), (16, 16, 4, 4), 1, 1, ("y", "y", "y")),
+}
+
+
+@EACH_DIRECTION
+@pytest.mark.parametrize("name", PLANES)
+def test_nchw_images_are_used_in_place(name, direction):
+    input, weight, stride, padding, copied = PLANES[name]
+    options = {"stride": stride, "padding": padding, "groups": input[1] // weight[1], "direction": direction}
+    problem = half_problem(input, weight, channels_last=False, **options)
+    scratch = next(registry.candidates(solver_of(problem), problem, H100)).plan.scratch
+    assert (
+        "".join(image for image in "xy" if f"{image}_channels_last" in scratch) == copied[DIRECTIONS.index(direction)]
+    )
+    verify(solver_of(problem), problem, pick=0)
+
+
 @pytest.mark.parametrize(("stages", "loaders"), [(3, 0), (2, 2), (3, 4)])
 @pytest.mark.parametrize(
     ("c", "direction", "passes"), [(3, "fwd", 1), (3, "bwd_weights", 1), (64, "fwd", 2), (8, "bwd_weights", 1)]
@@ -69,8 +97,10 @@ def test_the_ring_goes_round(c, direction, passes, stages, loaders, monkeypatch)
 
 
 @st.composite
-def problems(draw, direction, grouped):
+def problems(draw, direction, grouped, channels_last):
     image, taps, options = draw(geometries(taps=4, dilation=2, image=14))
+    if not channels_last:  # rows of odd length would only be copied
+        image, options["channels_last"] = (image[0], image[1] + image[1] % 2), False
     if grouped:
         groups, widths = draw(st.integers(2, 9)), st.sampled_from([2, 3, 4, 6, 8, 12, 16, 24, 26, 36])
         c, k = draw(widths), draw(widths)
@@ -84,10 +114,11 @@ def problems(draw, direction, grouped):
 
 @EACH_DIRECTION
 @pytest.mark.parametrize("solver", ["thin", "grouped"])
+@pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
 @seeded(2, 10)
 @given(data=st.data())
-def test_any_geometry_config_and_epilogue(solver, direction, data):
-    problem = data.draw(problems(direction, solver == "grouped"))
+def test_any_geometry_config_and_epilogue(solver, direction, channels_last, data):
+    problem = data.draw(problems(direction, solver == "grouped", channels_last))
     assume(applies(solver, problem))
     verify(solver, problem, pick=data.draw(st.integers(0, 47)))
 
@@ -102,8 +133,15 @@ def test_statistics_come_from_the_kernel(name):
 
 @pytest.mark.parametrize(("direction", "arch"), [("fwd", 80), ("bwd_data", 90), ("bwd_weights", 120)])
 @pytest.mark.parametrize(("c", "k", "taps", "groups"), [(3, 64, 7, 1), (256, 256, 3, 32)])
-def test_compiles_within_the_least_shared_memory(c, k, taps, groups, direction, arch):
-    options = {"stride": 2, "padding": taps // 2, "groups": groups, "direction": direction}
+@pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
+def test_compiles_within_the_least_shared_memory(c, k, taps, groups, direction, arch, channels_last):
+    options = {
+        "stride": 2,
+        "padding": taps // 2,
+        "groups": groups,
+        "direction": direction,
+        "channels_last": channels_last,
+    }
     problem = half_problem((64, c, 112, 112), (k, c // groups, taps, taps), **options)
     assert_compiles_cleanly(solver_of(problem), problem, replace(H100, arch=arch, shared_bytes=99 << 10))
 

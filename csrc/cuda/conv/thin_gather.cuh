@@ -35,7 +35,7 @@ struct Gather {
     static constexpr int FOLD = Config::FOLD ? Config::WINDOW : 1, FOLD_STRIDE = Config::FOLD ? Config::COL_STRIDE : 1;
     static constexpr int STRIDE = Config::COL_STRIDE / FOLD_STRIDE;
     static constexpr int ROW_PITCH = Config::SOURCE_ROW_PITCH, IMAGE_PITCH = Config::SOURCE_IMAGE_PITCH,
-                         RAW_PITCH = Config::SOURCE_RAW_PITCH;
+                         RAW_PITCH = Config::SOURCE_RAW_PITCH, PIECE = Config::SOURCE_PIECE;
   };
   using Source = Tile<T, Loaders<Config>, SourceBox>;
 

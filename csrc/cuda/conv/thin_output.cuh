@@ -1,5 +1,5 @@
 // A warp's way from sums to the target in thin.cuh: the epilogue, BatchNorm's statistics, and stores that pass through
-// a buffer of its own so that they are as wide as the channel count allows.
+// a buffer of its own so that they are as wide as the channel count allows, or with PLANAR (NCHW) the rows.
 #pragma once
 
 #include "common/bits.cuh"
@@ -19,7 +19,11 @@ struct ThinOutput {
   static constexpr int PITCH = (TILES | 1) * 16, BUFFER_BYTES = 16 * PITCH;
   static constexpr int BYTES = WARPS * BUFFER_BYTES + (E::HAS_AFFINE ? SLICES * COLUMNS * sizeof(Channel) : 0);
   static_assert(!E::HAS_STATISTICS || G::PHASES == 1, "statistics need one column for each channel");
+  static constexpr bool PLANAR = Config::PLANAR;
+  static_assert(!PLANAR || (G::PHASES == 1 && !E::HAS_RESIDUAL), "phases and residuals must be channels-last");
   using Sums = float[ROWS][TILES][4];
+  using Packed = u32[ROWS][TILES][2];
+  using Piece = Bits<VECTOR * 2>;
 
   u8* buffer;
   Channel* channels;
@@ -42,16 +46,17 @@ struct ThinOutput {
   // `at` is the position of row lane % 16 of the sums, in the tile at `corner`.
   DEVICE void store(const Sums& sums, const Images<T>& target, const EpilogueParams& epilogue, Corner corner, Corner at,
                     bool real) {
-    const u32 lane = threadIdx.x % 32, row_pitch = target.width * G::TARGET_CHANNELS;
+    const u32 lane = threadIdx.x % 32, row_pitch = target.width * (PLANAR ? 1 : G::TARGET_CHANNELS);
     const int image = corner.image + at.image, row = corner.row + at.row * ROWS,
               col = (corner.col + at.col) * G::PHASES;
     real &= image < target.count && col < target.width;
-    const Pixel own = {(u32(image) * target.height + row) * row_pitch + col * G::TARGET_CHANNELS,
-                       real ? target.height - row : 0, target.width - col};
+    const u32 element = PLANAR ? (u32(image) * G::TARGET_CHANNELS * target.height + row) * row_pitch + col
+                               : (u32(image) * target.height + row) * row_pitch + col * G::TARGET_CHANNELS;
+    const Pixel own = {element, real ? target.height - row : 0, target.width - col};
 
     // The epilogue, in the layout of the MMA
     const Pixel halves[2] = {own.of_lane(lane / 4), own.of_lane(lane / 4 + 8)};
-    u32 packed[ROWS][TILES][2];
+    Packed packed;
     UNROLLED (int tile = 0; tile < TILES; ++tile) {
       const u32 left = tile * 8 + lane % 4 * 2;
       const Channel low = E::HAS_AFFINE ? channels[left] : Channel{}, high = E::HAS_AFFINE ? channels[left + 1] : low;
@@ -68,35 +73,10 @@ struct ThinOutput {
         }
       }
     }
-
-    // Each lane takes the same pieces of every row
-    constexpr int OUTPUTS = G::PHASES * G::TARGET_WIDTH;
-    constexpr int PIECES = (Config::WARP_GROUPS == 1 && OUTPUTS < COLUMNS ? OUTPUTS : COLUMNS) / VECTOR;
-    constexpr int TURNS = ceil_div(16 * PIECES, 32);
-    Place places[TURNS];
-    UNROLLED (int turn = 0; turn < TURNS; ++turn) {
-      const u32 i = turn * 32 + lane;
-      places[turn] = own.of_lane(i / PIECES).place(column(i % PIECES * VECTOR));
-      if (i >= 16 * PIECES) places[turn].rows = 0;
-    }
-    using Piece = Bits<VECTOR * 2>;
-    const u32 matrix_row = shared_address(buffer) + lane % 16 * PITCH + lane / 16 * 16;
-    UNROLLED (int j = 0; j < ROWS; ++j) {
-      const auto& tiles = packed[j];
-      __syncwarp();
-      UNROLLED (int tile = 0; tile + 1 < TILES; tile += 2) {
-        const u32 matrices[4] = {tiles[tile][0], tiles[tile][1], tiles[tile + 1][0], tiles[tile + 1][1]};
-        store_matrices(matrix_row + tile * 16, matrices);
-      }
-      if constexpr (TILES % 2) store_matrices(matrix_row + (TILES - 1) * 16, tiles[TILES - 1]);
-      __syncwarp();
-      UNROLLED (int turn = 0; turn < TURNS; ++turn) {
-        const u32 i = turn * 32 + lane;
-        const Piece piece = reinterpret_cast<const Piece*>(buffer + i / PIECES % 16 * PITCH)[i % PIECES];
-        if (j < places[turn].rows)
-          *reinterpret_cast<Piece*>(const_cast<T*>(target.data) + (places[turn].element + j * row_pitch)) = piece;
-      }
-    }
+    if constexpr (PLANAR)
+      write_planes(packed, target, own);
+    else
+      write_pixels(packed, target, own, row_pitch);
   }
 
   // Writes the block's part of the statistics. Every worker must call it.
@@ -154,6 +134,63 @@ struct ThinOutput {
       return {element + column.phase * G::TARGET_CHANNELS + column.channel, column.phase < cols ? rows : 0};
     }
   };
+
+  // Puts one row of the band into the buffer, `tile_pitch` bytes from one n8 tile to the next.
+  template <bool Transposed>
+  static DEVICE void stage(const u32 (&tiles)[TILES][2], u32 matrix_row, u32 tile_pitch) {
+    __syncwarp();
+    UNROLLED (int tile = 0; tile + 1 < TILES; tile += 2) {
+      const u32 matrices[4] = {tiles[tile][0], tiles[tile][1], tiles[tile + 1][0], tiles[tile + 1][1]};
+      store_matrices<Transposed>(matrix_row + tile * tile_pitch, matrices);
+    }
+    if constexpr (TILES % 2) store_matrices<Transposed>(matrix_row + (TILES - 1) * tile_pitch, tiles[TILES - 1]);
+    __syncwarp();
+  }
+
+  // Each lane takes the same pieces of every row.
+  DEVICE void write_pixels(const Packed& packed, const Images<T>& target, Pixel own, u32 row_pitch) const {
+    const u32 lane = threadIdx.x % 32;
+    constexpr int OUTPUTS = G::PHASES * G::TARGET_WIDTH;
+    constexpr int PIECES = (Config::WARP_GROUPS == 1 && OUTPUTS < COLUMNS ? OUTPUTS : COLUMNS) / VECTOR;
+    constexpr int TURNS = ceil_div(16 * PIECES, 32);
+    Place places[TURNS];
+    UNROLLED (int turn = 0; turn < TURNS; ++turn) {
+      const u32 i = turn * 32 + lane;
+      places[turn] = own.of_lane(i / PIECES).place(column(i % PIECES * VECTOR));
+      if (i >= 16 * PIECES) places[turn].rows = 0;
+    }
+    const u32 matrix_row = shared_address(buffer) + lane % 16 * PITCH + lane / 16 * 16;
+    UNROLLED (int j = 0; j < ROWS; ++j) {
+      stage<false>(packed[j], matrix_row, 16);
+      UNROLLED (int turn = 0; turn < TURNS; ++turn) {
+        const u32 i = turn * 32 + lane;
+        const Piece piece = reinterpret_cast<const Piece*>(buffer + i / PIECES % 16 * PITCH)[i % PIECES];
+        if (j < places[turn].rows)
+          *reinterpret_cast<Piece*>(const_cast<T*>(target.data) + (places[turn].element + j * row_pitch)) = piece;
+      }
+    }
+  }
+
+  // The buffer is [half of the strip][column][8 positions]. The second half's columns are shuffled across the banks.
+  DEVICE void write_planes(const Packed& packed, const Images<T>& target, Pixel own) const {
+    constexpr int PIECES = 16 / VECTOR, STEP = 32 / PIECES, WIDTH = Config::WARP_GROUPS * G::TARGET_WIDTH;
+    const auto place = [](u32 half, u32 column) { return (half * COLUMNS + (column ^ half * 4)) * 16; };
+    const u32 lane = threadIdx.x % 32, position = lane % PIECES * VECTOR, plane = target.height * target.width;
+    const int first_column = lane / PIECES, skipped = first_tile * 8 + first_column;
+    const int channel = first_group * G::TARGET_WIDTH + skipped;
+    const int channels = min(WIDTH - skipped, G::TARGET_CHANNELS - channel);
+    const Pixel pixel = own.of_lane(position);
+    const u32 matrix_row = shared_address(buffer) + place(lane / 8 % 2, lane / 16 * 8 + lane % 8);
+    UNROLLED (int j = 0; j < ROWS; ++j) {
+      stage<true>(packed[j], matrix_row, 128);
+      T* to = const_cast<T*>(target.data) + (pixel.element + j * target.width + channel * plane);
+      UNROLLED (int more = 0; more < COLUMNS; more += STEP, to += STEP * plane) {
+        const u8* from = buffer + place(position / 8, (first_column + more) % COLUMNS) + position % 8 * 2;
+        const Piece piece = *reinterpret_cast<const Piece*>(from);
+        if (j < pixel.rows && more < channels && first_column + more < COLUMNS) *reinterpret_cast<Piece*>(to) = piece;
+      }
+    }
+  }
 
   // The residual at columns `left` and `left + 1` of row `j`.
   DEVICE float2 residual(const EpilogueParams& epilogue, Pixel pixel, u32 left, int j, u32 row_pitch) const {

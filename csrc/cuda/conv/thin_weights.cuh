@@ -49,7 +49,7 @@ struct ThinWeights {
     static constexpr int IMAGES = Config::IMAGES, ROWS = Config::BANDS * G::BAND_ROWS, COLS = Config::COLS;
     static constexpr int FOLD = 1, FOLD_STRIDE = 1, STRIDE = 1;
     static constexpr int ROW_PITCH = Config::TARGET_ROW_PITCH, IMAGE_PITCH = Config::TARGET_IMAGE_PITCH,
-                         RAW_PITCH = Config::TARGET_RAW_PITCH;
+                         RAW_PITCH = Config::TARGET_RAW_PITCH, PIECE = Config::TARGET_PIECE;
   };
   using X = typename G::Source;
   using Y = Tile<T, Loaders<Config>, TargetBox>;

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...core.device import Device
@@ -24,14 +25,24 @@ def _without_skipped_pixels(problem: Problem) -> Problem:
 
 
 def forms(problem: Problem, device: Device) -> Iterator[Form]:
+    """The problem as it is, and then with ever more of its operands copied."""
     yield Form(problem)
     if device.type != "cuda":
         return
-    original, problem = problem, _without_skipped_pixels(problem)
+    planes = [name for name in ("y", "x") if problem.aligned and problem.views[name].layout == "contiguous"]
+    for count in range(len(planes), 0, -1) if problem.rank == 2 else ():
+        yield from (_copied(problem, kept) for kept in itertools.combinations(planes, count))
+    if not (problem.aligned and all(view.is_channels_last for view in problem.views.values())):
+        yield _copied(_without_skipped_pixels(problem), ())
+
+
+def _copied(problem: Problem, kept: Sequence[str]) -> Form:
+    """With all but the `kept` operands channels-last. A residual goes with the output."""
     moved = {
         name: view
         for name, (view, _) in (problem.inputs | problem.outputs).items()
         if name in ("x", "w", "y", "residual")
+        and (problem.output if name == "residual" else name) not in kept
         and not (view.is_channels_last and (problem.aligned or name == problem.output))
     }
 
@@ -46,6 +57,5 @@ def forms(problem: Problem, device: Device) -> Iterator[Form]:
                 plan = transpose(problem.dtype, name, view, copy, to_dense=True, aligned=problem.aligned) + plan
         return plan
 
-    x, w, y = (View.dense(view.shape, channels_last=True) for view in problem.views.values())
-    if moved or problem != original:
-        yield Form(replace(problem, x=x, w=w, y=y, aligned=True), wrap)
+    x, w, y = (view if name in kept else View.dense(view.shape, True) for name, view in problem.views.items())
+    return Form(replace(problem, x=x, w=w, y=y, aligned=True), wrap)

@@ -19,6 +19,8 @@ from .thin_gather import Gather
 from .thin_tiling import Schedule, Split, Team, Tiling, sum_registers, tile, tilings, with_each_ring
 
 _MOST_THIN_CHANNELS = 48
+_MOST_PLANAR_CHANNELS = 64  # in NCHW it competes with kernels that need layout copies
+_MOST_FOLDED_CHANNELS = 4
 _MOST_GROUP_CHANNELS = 64
 _MOST_TAPS = 16
 _MOST_CONFIGS = 48
@@ -79,7 +81,7 @@ def _data_plan(name: str, gather: Gather, tiling: Tiling) -> Plan:
     problem, team = gather.problem, tiling.team
     constants = _constants(gather, tiling) | epilogue.constants(problem)
     constants |= {"WARP_GROUPS": team.split.warp_groups, "WARP_TILES": team.split.tiles, "SPLIT": team.y_split}
-    constants |= {"STORE_VECTOR": gather.store_vector}
+    constants |= {"STORE_VECTOR": gather.store_vector, "PLANAR": gather.target_piece > 0}
     kernel = Kernel(name, "conv/thin.cuh", "Thin", constants, tiling.threads, tiling.blocks_per_processor)
     params: Params = {
         "source": _images(problem, "x" if problem.direction == "fwd" else "y"),
@@ -124,9 +126,15 @@ class _ResidentFilters(Solver):
     shortlist = 6
 
     def declines(self, problem: Problem, device: Device) -> str | None:
-        if reason := unless_half_channels_last(problem, device):
+        if reason := unless_half_channels_last(problem, device, or_planes=True):
             return reason
         gather = Gather.of(problem)
+        if 1 in (gather.source_piece, gather.target_piece):
+            return "it takes NCHW images only of even width"
+        if gather.source_piece and gather.source_channels <= _MOST_FOLDED_CHANNELS:
+            return "so few channels must be channels-last, to be folded"
+        if gather.target_piece and (gather.across.phases > 1 or problem.has("residual")):
+            return "a residual or strided backward-data needs a channels-last output"
         if max(problem.w.shape[2:]) > _MOST_TAPS or max(problem.geometry.stride) > _MOST_TAPS:
             return f"it takes no filter or stride above {_MOST_TAPS}"
         if max(problem.geometry.padding) >= 1 << 15:
@@ -158,8 +166,9 @@ class Thin(_ResidentFilters):
     def declines(self, problem: Problem, device: Device) -> str | None:
         if problem.geometry.groups > 1:
             return "it takes no groups"
-        if min(problem.w.shape[:2]) > _MOST_THIN_CHANNELS:
-            return f"it needs at most {_MOST_THIN_CHANNELS} input or output channels"
+        planar = not (problem.x.is_channels_last or problem.y.is_channels_last) and max(problem.w.shape[2:]) > 1
+        if min(problem.w.shape[:2]) > (most := _MOST_PLANAR_CHANNELS if planar else _MOST_THIN_CHANNELS):
+            return f"it needs at most {most} input or output channels"
         return super().declines(problem, device)
 
 

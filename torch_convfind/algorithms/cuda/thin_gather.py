@@ -58,7 +58,10 @@ class Shape(NamedTuple):
 
 
 class Box(NamedTuple):
-    """A tile in shared memory. Pitches are in bytes, and `raw_pitch` is zero unless rows are repacked."""
+    """A tile in shared memory. Pitches are in bytes, and `raw_pitch` is zero unless rows are repacked.
+
+    `piece` is how many pixels of an NCHW tensor are copied at once, and zero for a channels-last one.
+    """
 
     images: int
     rows: int
@@ -67,9 +70,15 @@ class Box(NamedTuple):
     row_pitch: int
     image_pitch: int
     raw_pitch: int
+    piece: int = 0
+
+    def of_planes(self, piece: int, first_col: int) -> Box:
+        return self._replace(raw_pitch=16 * ceil_div(first_col % piece + self.cols, 8), piece=piece)
 
     @property
     def stage_bytes(self) -> int:
+        if self.piece:
+            return 8 * self.chunks * (self.images * self.rows * self.raw_pitch | 16)
         return self.images * (self.rows * self.raw_pitch or self.image_pitch)
 
     def ring_bytes(self, stages: int, loaders: int) -> int:
@@ -77,7 +86,7 @@ class Box(NamedTuple):
         return stages * self.stage_bytes + repacked * self.images * self.image_pitch
 
     def constants(self, prefix: str) -> Constants:
-        names = ("rows", "cols", "row_pitch", "image_pitch", "raw_pitch")
+        names = ("rows", "cols", "row_pitch", "image_pitch", "raw_pitch", "piece")
         return {f"{prefix}_{name.upper()}": getattr(self, name) for name in names}
 
 
@@ -96,7 +105,10 @@ def _box(shape: Shape, band_step: int, rows: int, cols: int, stride: int, chunks
 
 @dataclass(frozen=True)
 class Gather:
-    """A 2-D problem as its kernels see it. Widths are those of `pack` groups, and `size` counts positions."""
+    """A 2-D problem as its kernels see it. Widths are those of `pack` groups, and `size` counts positions.
+
+    The last two fields say how many pixels of an NCHW operand's rows are always aligned, and are zero in channels-last.
+    """
 
     problem: Problem
     down: Axis
@@ -108,6 +120,8 @@ class Gather:
     source_width: int
     target_width: int
     size: tuple[int, int]
+    source_piece: int
+    target_piece: int
 
     @staticmethod
     @functools.lru_cache(maxsize=64)
@@ -120,7 +134,10 @@ class Gather:
             pack = 1  # padding each group to a multiple of 8 now wastes less than the zeros between groups
         widths = channels[0] // groups * pack, channels[1] // groups * pack
         size = ceil_div(target.shape[2], down.phases), ceil_div(target.shape[3], across.phases)
-        return Gather(problem, down, across, pack, ceil_div(groups, pack), *channels, *widths, size)
+        source_piece, target_piece = (0 if v.is_channels_last else math.gcd(8, v.shape[3]) for v in (source, target))
+        return Gather(
+            problem, down, across, pack, ceil_div(groups, pack), *channels, *widths, size, source_piece, target_piece
+        )
 
     @property
     def tiles(self) -> int:
@@ -129,7 +146,9 @@ class Gather:
 
     @property
     def store_vector(self) -> int:
-        """How many of a position's outputs are always neighbours in memory, and aligned."""
+        """How many of a position's outputs are always neighbours in memory, and aligned; in NCHW, a row's."""
+        if self.target_piece:
+            return self.target_piece
         if self.groups > 1:
             return math.gcd(8, self.target_channels, self.target_width)
         width = (self.problem.x if self.problem.direction == "bwd_data" else self.problem.y).shape[3]
@@ -147,14 +166,17 @@ class Gather:
         rows, span = self.down.span(shape.bands * shape.rows), self.across.span(shape.cols)
         cols, stride = (shape.cols, 1) if fold else (span, self.across.stride)
         raw = span * self.source_channels if fold or self.source_channels % 2 else 0
-        return _box(shape, shape.rows * self.down.stride, rows, cols, stride, chunks, raw)
+        box = _box(shape, shape.rows * self.down.stride, rows, cols, stride, chunks, raw)
+        return box.of_planes(self.source_piece, self.across.origin) if self.source_piece else box
 
     def target_box(self, shape: Shape, chunks: int) -> Box:
         raw = shape.cols * self.target_channels if self.target_channels % 2 else 0
-        return _box(shape, shape.rows, shape.bands * shape.rows, shape.cols, 1, chunks, raw)
+        box = _box(shape, shape.rows, shape.bands * shape.rows, shape.cols, 1, chunks, raw)
+        return box.of_planes(self.target_piece, 0) if self.target_piece else box
 
     def shapes(self, rows: int, strips: int) -> list[Shape]:
-        return _shapes(self.down, self.across, self.size, rows, strips)
+        source_unit = self.source_piece // math.gcd(self.source_piece or 1, self.across.stride)
+        return _shapes(self.down, self.across, self.size, rows, strips, max(source_unit, self.target_piece, 1))
 
     def tile_counts(self, shape: Shape) -> tuple[int, int, int]:
         extents = shape.images, shape.bands * shape.rows, shape.cols
@@ -176,14 +198,16 @@ class Gather:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shapes(down: Axis, across: Axis, size: tuple[int, int], rows: int, strips: int) -> list[Shape]:
+def _shapes(down: Axis, across: Axis, size: tuple[int, int], rows: int, strips: int, unit: int) -> list[Shape]:
     """Tiles of at most `strips` strips: the least wasteful on this image, then plain ones that may need less memory.
 
-    Wide images get tiles of a few round sizes, so that a model that meets many sizes compiles few kernels.
+    Wide images get tiles of a few round sizes, so that a model that meets many sizes compiles few kernels. Every width
+    is a multiple of `unit`, the pixels that an NCHW operand moves at once.
     """
     (height, width), positions, all_bands = size, 16 * strips, ceil_div(size[0], rows)
     plain = [Shape(1, strips, 16, rows), Shape(1, 2 * strips, 8, rows)]
-    widths = {8, 16, 32, 64, 128} | ({ceil_div(width, parts) for parts in (1, 2, 3, 4)} if width <= 128 else set())
+    fitted = {ceil_div(width, parts * unit) * unit for parts in (1, 2, 3, 4)}
+    widths = {8, 16, 32, 64, 128} | (fitted if width <= 128 else set())
     shapes = []
     for cols in sorted(cols for cols in widths if cols <= positions):
         most = positions // cols
@@ -193,7 +217,8 @@ def _shapes(down: Axis, across: Axis, size: tuple[int, int], rows: int, strips: 
             shapes.append(Shape(1, most if width > 128 else ceil_div(all_bands, ceil_div(all_bands, most)), cols, rows))
 
     def waste(shape: Shape) -> float:
-        loaded = shape.images * down.span(shape.bands * rows) * (across.span(shape.cols) + 1)
+        halo = 1 if unit == 1 or shape.cols >= width else 32  # short rows of a plane waste most of a sector at each end
+        loaded = shape.images * down.span(shape.bands * rows) * (across.span(shape.cols) + halo)
         tiles = ceil_div(all_bands, shape.bands) * ceil_div(width, shape.cols) / shape.images
         return tiles * (positions * rows + 0.7 * loaded / (down.stride * across.stride))
 

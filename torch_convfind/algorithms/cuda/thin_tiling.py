@@ -104,6 +104,7 @@ def _registers(gather: Gather, split: Split, rows: int) -> int:
         return sums + (min(2 * gather.down.reach, 10) + 1) * split.chunks + 3 * split.tiles + 40
     tiles, vector = split.warp_groups * split.tiles, gather.store_vector
     turns = ceil_div(min(8 * tiles, gather.across.phases * gather.target_channels), 2 * vector)
+    turns = 4 if gather.target_piece else turns
     epilogue = tiles * (4 * problem.has("statistics") + 2 * rows * gather.down.phases * problem.has("residual"))
     return sums + 4 * min(gather.down.span(rows), rows * gather.down.stride + 2) + 3 * turns + epilogue + 36
 
@@ -149,7 +150,7 @@ def _reductions(gather: Gather) -> Iterator[tuple[int, int]]:
     """The choices of `fold` and `passes`."""
     depth, across = gather.depth(0, 1), gather.across
     foldable = gather.groups == 1 and across.dilation == 1 and gather.depth(1, 1) <= _MOST_REPACKED_CHUNKS
-    if foldable and gather.chunks(1, 1) < gather.chunks(0, 1):
+    if foldable and not gather.source_piece and gather.chunks(1, 1) < gather.chunks(0, 1):
         yield 1, 1
         if gather.source_channels <= 4:
             return
