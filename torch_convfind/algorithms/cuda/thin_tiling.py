@@ -14,6 +14,7 @@ _MOST_WARPS = 16
 _MOST_UNROLLED_MMAS = 1500
 _MOST_REPACKED_CHUNKS = 8
 _STAGES, _LOADERS = (2, 3), (0, 2, 4)
+_PLANAR_LOADERS = (0, 4, 8)  # transposing is more work
 
 
 class Split(NamedTuple):
@@ -219,6 +220,7 @@ def tilings(gather: Gather, device: Device) -> Iterator[Tiling]:
 
 
 def with_each_ring(gather: Gather, device: Device, tiling: Tiling) -> Iterator[Tiling]:
-    for stages, loaders in itertools.product(_STAGES, _LOADERS):
+    transposes = any(box and box.piece for box in (tiling.source, tiling.target))
+    for stages, loaders in itertools.product(_STAGES, _PLANAR_LOADERS if transposes else _LOADERS):
         if other := tile(gather, device, tiling.team, tiling.schedule._replace(stages=stages, loaders=loaders)):
             yield other
