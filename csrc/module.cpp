@@ -56,8 +56,8 @@ py::object bind(const Program& program, size_t inputs, py::object empty, py::obj
 
 PYBIND11_MODULE(_C, module) {
   reader = new TensorReader;
-  module.def("signer", [](std::vector<Signer::Setting> settings, std::vector<py::object> plain) {
-    return function_of_tensors(Signer{settings, plain});
+  module.def("signer", [](std::vector<Signer::Setting> settings, py::object precision, std::vector<py::object> plain) {
+    return function_of_tensors(Signer{settings, precision, plain});
   });
   py::class_<Program>(module, "Program")
       .def(py::init<std::string, const std::vector<uintptr_t>&, uintptr_t>())

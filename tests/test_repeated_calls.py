@@ -11,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_convfind as cf
 from torch_convfind.core.problem import DIRECTIONS
+from torch_convfind.dispatch.cache import call_signature
+from torch_convfind.ops.eligibility import whole_call
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -156,3 +158,12 @@ def test_the_class_fixes_the_rank_whatever_the_filter_has():
     for conv in (stock, cf.patch(copy.deepcopy(stock)), cf.fuse(copy.deepcopy(stock))):
         with pytest.raises(RuntimeError, match="conv1d"):
             conv(x)
+
+
+@pytest.mark.parametrize("key", [call_signature, whole_call])
+def test_the_tf32_flag_is_in_the_key_of_float32_calls_alone(key, monkeypatch):
+    wide, narrow, keys = torch.zeros(2), torch.zeros(2, dtype=torch.bfloat16), []
+    for allowed in (False, True):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        keys.append((key(None, narrow, wide), key(narrow)))
+    assert [first == second for first, second in zip(*keys, strict=True)] == [False, True]

@@ -140,3 +140,15 @@ def test_a_frozen_weight_is_not_counted(operands):
     x, w, bias = operands
     assert_right(cf.conv2d(x, w.detach(), bias), operands, wanted=slice(1))
     assert served() == {"fwd": ("aten", 2), "bwd_data": ("aten", 2), "bwd_weights": ("aten", 1)}
+
+
+def test_it_survives_a_call_in_inference_mode(operands):
+    with cf.using("aten"):
+        for _ in range(2):
+            assert_right(cf.conv2d(*operands), operands)
+    with cf.using("aten"):  # a new block, for which the hooks are made again
+        with torch.inference_mode():
+            assert_close(cf.conv2d(*operands), F.conv2d(*operands))
+        y = cf.conv2d(*operands)
+        assert is_torchs(y)
+        assert_right(y, operands)

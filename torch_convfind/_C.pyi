@@ -6,7 +6,9 @@ import torch
 _Patches = Sequence[tuple[int, int, int, bool]]
 _Setting = tuple[Callable[..., object], tuple[Any, ...], int]
 
-def signer(settings: Sequence[_Setting], plain: Sequence[type]) -> Callable[..., bytes | None]: ...
+def signer(
+    settings: Sequence[_Setting], precision: Callable[[], object] | None, plain: Sequence[type]
+) -> Callable[..., bytes | None]: ...
 
 class Program:
     def __init__(self, label: str, entry_points: Sequence[int], context: int) -> None: ...

@@ -12,7 +12,7 @@
 namespace convfind {
 
 // Gives bytes that are equal for two lists of tensors exactly when one plan serves both, or None if any cannot be read.
-// They end with the hash of what each of `settings` returns now.
+// They end with the hash of what `precision` and each of `settings` return now.
 //
 // With `plain` types it describes a whole call: it takes only tensors of exactly those types, tells whether each needs
 // a gradient, and also takes ints, strings, and short tuples and lists of ints.
@@ -21,22 +21,25 @@ struct Signer {
   // A function, its arguments, and how many of the following settings count only if it returns True.
   using Setting = std::tuple<pybind11::object, pybind11::tuple, size_t>;
   std::vector<Setting> settings;
+  pybind11::object precision;  // a function, asked only about float32 tensors, or None
   std::vector<pybind11::object> plain;
   pybind11::object is_neg = checked(PyUnicode_InternFromString("is_neg"));
   pybind11::object requires_grad = checked(PyUnicode_InternFromString("requires_grad"));
 
   pybind11::object operator()(const TensorReader& reader, PyObject* const* arguments, size_t count) const {
-    int64_t words[kMostArguments * (2 + 2 * kMostRank) + kMostSettings], *end = words;
+    int64_t words[kMostArguments * (2 + 2 * kMostRank) + kMostSettings + 1], *end = words;
     if (count > kMostArguments || settings.size() > kMostSettings) return pybind11::none();
+    bool has_float32 = false;
     for (size_t i = 0; i < count; ++i) {
       if (arguments[i] == Py_None) {
         *end++ = kNone;
-      } else if (!(is_taken_as_tensor(arguments[i]) ? add_tensor(reader, arguments[i], end)
+      } else if (!(is_taken_as_tensor(arguments[i]) ? add_tensor(reader, arguments[i], end, has_float32)
                                                     : add_option(arguments[i], end))) {
         PyErr_Clear();
         return pybind11::none();
       }
     }
+    if (has_float32 && !precision.is_none()) *end++ = pybind11::hash(checked(PyObject_CallNoArgs(precision.ptr())));
     for (size_t i = 0; i < settings.size(); ++i) {
       const auto& [function, given, followers] = settings[i];
       const pybind11::object value = checked(PyObject_Call(function.ptr(), given.ptr(), nullptr));
@@ -55,9 +58,10 @@ struct Signer {
     return plain.empty() || std::any_of(plain.begin(), plain.end(), is_its_type);
   }
 
-  bool add_tensor(const TensorReader& reader, PyObject* tensor, int64_t*& end) const {
+  bool add_tensor(const TensorReader& reader, PyObject* tensor, int64_t*& end, bool& has_float32) const {
     TensorFacts facts;
     if (!reader.read(tensor, facts) || size_t(facts.rank) > kMostRank) return false;
+    has_float32 |= facts.dtype == TensorFacts::kFloat32;
     const bool negated = checked(PyObject_CallMethodNoArgs(tensor, is_neg.ptr())).ptr() == Py_True;
     const bool learns = !plain.empty() && checked(PyObject_GetAttr(tensor, requires_grad.ptr())).ptr() == Py_True;
     *end++ = int64_t(facts.device_type) << 32 | uint32_t(facts.device_index);

@@ -15,6 +15,8 @@ inline pybind11::object checked(PyObject* result) {
 }
 
 struct TensorFacts {
+  static constexpr uint32_t kFloat32 = 2 | 32 << 8 | 1 << 16;  // code, bits and lanes
+
   char* data;
   int32_t device_type, device_index, rank;
   uint32_t dtype;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,13 +77,13 @@ class _Waiting(Choice):
 
 
 SETTINGS: list[tuple[Any, tuple[Any, ...], int]] = [
-    (torch._C._get_fp32_precision_getter, ("cuda", "conv"), 0),
     (torch._C._get_deterministic_algorithms, (), 0),
     (torch._C._get_cudnn_deterministic, (), 0),
     (torch._C._get_cudnn_enabled, (), 0),
     (torch._C._get_mkldnn_enabled, (), 0),
 ]
-call_signature = signer(SETTINGS, [])
+PRECISION = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
+call_signature = signer(SETTINGS, PRECISION, [])
 """The tensors' `signature`, and those of torch's settings on which a choice can depend."""
 
 

@@ -86,11 +86,9 @@ def bare_apply(function: Any) -> Callable[..., Any]:
 _apply = bare_apply(Convolution)
 
 
-def serve(choice: Choice, scope: Scope, inputs: Sequence[Tensor], may_shorten: bool = True) -> Tensor:
+def run(choice: Choice, scope: Scope, inputs: Sequence[Tensor]) -> Tensor:
     """Runs a choice, through the Function only if a gradient can be asked for."""
     if torch.is_grad_enabled():
-        if choice.shortcut and may_shorten and (output := choice.shortcut.convolve(scope, *inputs)) is not None:
-            return output
         for tensor in inputs:
             if tensor.requires_grad:
                 return _apply(choice, scope, *inputs)
@@ -101,7 +99,7 @@ def compute(direction: Direction, x: Tensor, w: Tensor, y: Tensor, geometry: Geo
     """One direction, differentiably. Of the operand that it computes, only the sizes and strides are used."""
     inputs, like = {"fwd": ((x, w), None), "bwd_data": ((w, y), x), "bwd_weights": ((x, y), w)}[direction]
     if is_ordinary(x, w, y) and (choice := choose(direction, geometry, (), inputs, like, scope)):
-        return serve(choice, scope, inputs, may_shorten=False)
+        return run(choice, scope, inputs)
     if direction == "fwd":
         return torch.convolution(x, w, None, *geometry)
     mask = (direction == "bwd_data", direction == "bwd_weights", False)

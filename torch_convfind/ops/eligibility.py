@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..core.device import Device
-from ..dispatch.cache import SETTINGS
+from ..dispatch.cache import PRECISION, SETTINGS
 from ..runtime import compiler, driver
 from ..runtime.executable import signer
 
@@ -42,6 +42,7 @@ whole_call = signer(
             for kind in ("cuda", "cpu")
         ),
     ],
+    PRECISION,
     _PLAIN,
 )
 """Of tensors and integer arguments: their `call_signature`, and all that `is_ordinary`, autograd and autocast look at.

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..core.epilogue import ACTIVATIONS, BIAS, Op
 from ..core.problem import Geometry
@@ -19,7 +20,7 @@ from ..dispatch.scope import Scope, state
 from . import fused, library
 from .activations import Activation, parse_activation
 from .arguments import Ints, autocast, geometry_of, with_named_padding
-from .autograd import serve
+from .autograd import run
 from .call import Unfit, autocast_dtype_for
 from .eligibility import is_ordinary, whole_call
 from .narrowing import Narrowing
@@ -27,7 +28,7 @@ from .tracers import only_inlined
 
 
 @only_inlined
-def _convolve(
+def try_convolve(
     rank: int,
     input: Tensor,
     weight: Tensor,
@@ -41,35 +42,37 @@ def _convolve(
 ) -> Tensor | None:
     """The result, or None to leave the call to stock."""
     inputs: Sequence[Tensor] = (input, weight) if bias is None else (input, weight, bias)
-    if not (compiling := torch.compiler.is_dynamo_compiling()):
+    choice, unbatched = None, False
+    if not (compiling := is_dynamo_compiling()):
         scope, kind = state.scope, -rank if transposed else rank
         key = whole_call(input, weight, bias, kind, stride, padding, dilation, groups, output_padding)
-        if (choice := scope.choices.get(key)) is not None:
-            return serve(choice, scope, inputs)
+        choice = scope.choices.get(key)
 
-    if not is_ordinary(*inputs):
-        return None
-    named = isinstance(padding, str) and not transposed
-    geometry = geometry_of(rank, stride, 0 if named else padding, dilation, transposed, output_padding, groups)
-    unbatched = (dimensions := input.dim()) == rank + 1
-    if geometry is None or weight.dim() != rank + 2 or dimensions + unbatched != rank + 2:
-        return None
-    x = input.unsqueeze(0) if unbatched else input
-    if named:
-        x, geometry = with_named_padding(x, weight, padding, geometry)
-        if geometry is None:
+    if choice is None:
+        if not is_ordinary(*inputs):
             return None
-
-    if compiling:
-        x, weight, *rest = autocast(x, *inputs[1:])
-        output = library.convolution(x, weight, rest[0] if rest else None, *geometry)
-    else:
-        choice, operands = _choose(geometry, (x, *inputs[1:]), scope)
+        named = isinstance(padding, str) and not transposed
+        geometry = geometry_of(rank, stride, 0 if named else padding, dilation, transposed, output_padding, groups)
+        unbatched = (dimensions := input.dim()) == rank + 1
+        if geometry is None or weight.dim() != rank + 2 or dimensions + unbatched != rank + 2:
+            return None
+        x = input.unsqueeze(0) if unbatched else input
+        if named:
+            x, geometry = with_named_padding(x, weight, padding, geometry)
+            if geometry is None:
+                return None
+        if compiling:
+            x, weight, *rest = autocast(x, *inputs[1:])
+            y = library.convolution(x, weight, rest[0] if rest else None, *geometry)
+            return y.squeeze(0) if unbatched else y
+        given, (choice, inputs) = inputs, _choose(geometry, (x, *inputs[1:]), scope)
         if choice is None:
             return None
-        if key and not choice.interim and all(map(operator.is_, operands, inputs)):
+        if key and not choice.interim and all(map(operator.is_, inputs, given)):
             remember(choice, scope, key, x.device)
-        output = serve(choice, scope, operands)
+
+    if (output := choice.shortcut and choice.shortcut.convolve(scope, *inputs)) is None:
+        output = run(choice, scope, inputs)
     return output.squeeze(0) if unbatched else output
 
 
@@ -102,7 +105,7 @@ def _plain(rank: int) -> Any:
         dilation: Ints = 1,
         groups: int = 1,
     ) -> Tensor:
-        output = _convolve(rank, input, weight, bias, stride, padding, dilation, groups)
+        output = try_convolve(rank, input, weight, bias, stride, padding, dilation, groups)
         return stock(input, weight, bias, stride, padding, dilation, groups) if output is None else output
 
     return _named_after(stock, conv)
@@ -121,7 +124,7 @@ def _transposed(rank: int) -> Any:
         groups: int = 1,
         dilation: Ints = 1,
     ) -> Tensor:
-        output = _convolve(rank, input, weight, bias, stride, padding, dilation, groups, output_padding, True)
+        output = try_convolve(rank, input, weight, bias, stride, padding, dilation, groups, output_padding, True)
         return (
             stock(input, weight, bias, stride, padding, output_padding, groups, dilation) if output is None else output
         )

@@ -48,7 +48,7 @@ class Shortcut:
         return scope, holder
 
     def convolve(self, scope: Scope, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        """The output, or None if the shortcut does not apply. Gradients must be enabled."""
+        """The output, or None if the shortcut does not apply."""
         if (
             not self._is_open
             or self.generation != state.generation

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..dispatch import foresight
 from ..nn import Conv2d, ConvBiasAct2d
 from ..ops import functional
+from ..ops.functional import try_convolve
 from ..ops.modules import padded
 from ..ops.tracers import only_inlined
 from .wrapping import FUSED, INTERCEPTED, ROUTED, Method, divert, unwrapped
@@ -21,7 +22,6 @@ Model = TypeVar("Model", bound=nn.Module)
 DIRECT = (nn.Conv1d, nn.Conv2d, nn.Conv3d, Conv2d)
 CONVOLUTIONS = (*DIRECT, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
-_BY_RANK = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.conv1d: functional.conv1d,
     torch.conv2d: functional.conv2d,
@@ -78,10 +78,11 @@ def has_stock_forward(module: nn.Module) -> bool:
 
 
 @only_inlined
-def _conv_forward(_: Method, conv: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    input, padding = padded(conv, input)
+def _conv_forward(stock: Method, conv: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    x, padding = (input, conv.padding) if conv.padding_mode == "zeros" else padded(conv, input)
     rank = len(conv.output_padding)  # the class sets its length, whatever the filter's is
-    return _BY_RANK[rank](input, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
+    output = try_convolve(rank, x, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
+    return stock(conv, input, weight, bias) if output is None else output
 
 
 class _Interception(TorchFunctionMode):

@@ -18,7 +18,7 @@ from . import driver
 from .params import TENSOR_MAP_BYTES, pack
 
 signer = _C.signer
-signature = signer([], [])
+signature = signer([], None, [])
 """Of tensors and Nones: bytes that are equal exactly when one plan serves both lists, or None if one is unreadable."""
 
 
