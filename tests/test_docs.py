@@ -80,6 +80,8 @@ def test_shell_samples(page, tmp_path, monkeypatch):
         words = [word for word in shlex.split(line, comments=True) if not re.match(r"\w+=", word)] or ["export"]
         if words[0] == "torchrun":  # one of its ranks
             words = ["convfind", *words[5:]] if "torch_convfind" in words else ["python", *words[3:]]
+        if words[0] == "compute-sanitizer":  # the program that it runs
+            words = words[words.index("pytest") :]
         if words[0] == "convfind":
             tunes = words[1] in ("conv", "CBAInfer", "tune", "inspect")
             quickly = ["--no-isolate"] * tunes + ["-n", "1"] * ("-n" in words)
