@@ -72,15 +72,16 @@ def test_stock_and_our_kernels_share_a_layer(device, on_stock, narrowed):
 
 
 @pytest.mark.parametrize("name", ["stride", "dilation", "groups"])
-@pytest.mark.parametrize("one", [1.0, "1", 1 << 64])
-def test_an_argument_that_only_resembles_a_hits_is_refused(name, one):
+@pytest.mark.parametrize("one", [1.0, (1.0, 1.0), "1", 1 << 64])
+@pytest.mark.parametrize("function", [cf.conv2d, cf.conv_bias_act])
+def test_an_argument_that_only_resembles_a_hits_is_refused(function, name, one):
     x, w = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3)
     for _ in range(2):
-        cf.conv2d(x, w, **{name: 1})
+        function(x, w, **{name: (1, 1) if type(one) is tuple and name != "groups" else 1})
     with pytest.raises(Exception) as refusal:
         torch.conv2d(x, w, **{name: one})
     with pytest.raises(refusal.type):
-        cf.conv2d(x, w, **{name: one})
+        function(x, w, **{name: one})
 
 
 def test_a_transposed_call_is_not_mistaken_for_a_plain_one():

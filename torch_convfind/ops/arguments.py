@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.bounded import BoundedDict
 from ..core.problem import Geometry
+from ..runtime.executable import signer
 
 Ints = int | Sequence[int]
 
@@ -28,19 +29,20 @@ def _geometry(rank: int, transposed: bool, groups: Any, *lists: Any) -> Geometry
     return None
 
 
-_remembered_geometry = functools.lru_cache(maxsize=1024, typed=True)(_geometry)
+_exactly = signer([], None, [Tensor])  # as a key, (1.0, 1.0) would equal (1, 1), and a list could not be one
+_geometries: BoundedDict[bytes, Geometry | None] = BoundedDict(1024)
 
 
 def geometry_of(
     rank: int, stride: Any, padding: Any, dilation: Any, transposed: bool, output_padding: Any, groups: Any
 ) -> Geometry | None:
     """None unless the arguments are plain integers, one or one an axis. Their values are not judged here."""
-    if not torch.compiler.is_dynamo_compiling():
-        try:
-            return _remembered_geometry(rank, transposed, groups, stride, padding, dilation, output_padding)
-        except TypeError:  # a list cannot be a key
-            pass
-    return _geometry(rank, transposed, groups, stride, padding, dilation, output_padding)
+    lists = stride, padding, dilation, output_padding
+    if torch.compiler.is_dynamo_compiling() or not (key := _exactly(rank, int(transposed), groups, *lists)):
+        return _geometry(rank, transposed, groups, *lists)
+    if (geometry := _geometries.get(key)) is None:
+        geometry = _geometries[key] = _geometry(rank, transposed, groups, *lists)
+    return geometry
 
 
 def with_named_padding(
