@@ -82,6 +82,7 @@ def test_an_argument_that_only_resembles_a_hits_is_refused(function, name, one):
         torch.conv2d(x, w, **{name: one})
     with pytest.raises(refusal.type):
         function(x, w, **{name: one})
+    assert forward_calls() == 2
 
 
 def test_a_transposed_call_is_not_mistaken_for_a_plain_one():

@@ -58,6 +58,7 @@ def test_layer(name, direction):
 # As LAYERS, and then the images that are copied to channels-last in each direction.
 PLANES = {
     "wide_pieces": ((2, 24, 9, 40), (20, 24, 3, 3), 1, 1, ("", "", "")),
+    "more_channels_than_in_channels_last": ((1, 64, 5, 8), (56, 64, 3, 3), 1, 1, ("", "", "")),
     "tiles_across": ((1, 8, 5, 136), (5, 8, 3, 5), 1, 2, ("", "", "")),
     "several_images_a_tile": ((5, 64, 6, 6), (64, 16, 3, 3), 1, 1, ("", "", "")),
     "packed_groups_with_a_tail": ((2, 76, 7, 12), (76, 4, 3, 3), 1, 1, ("", "", "")),
@@ -93,6 +94,18 @@ def test_the_ring_goes_round(c, direction, passes, stages, loaders, monkeypatch)
     first = next(tiling for tiling in tilings(Gather.of(problem), H100) if wanted.items() <= tiling.config.items())
     config = first.config | {"stages": stages, "loaders": loaders}
     monkeypatch.setattr(Thin, "configs", lambda *_: [config])
+    verify("thin", problem)
+
+
+@pytest.mark.parametrize(("stages", "loaders"), [(3, 0), (2, 8)])
+@pytest.mark.parametrize(("direction", "epilogue"), [("fwd", ("bias", "statistics")), ("bwd_weights", ())])
+def test_the_ring_goes_round_on_planes(direction, epilogue, stages, loaders, monkeypatch):
+    options = {"padding": 1, "direction": direction, "epilogue": epilogue, "channels_last": False}
+    problem = half_problem((700 if HAS_GPU else 4, 8, 16, 16), (8, 8, 3, 3), **options)
+    wanted = {"rows": 1, "teams": 4, "strips": 1}
+    first = next(tiling for tiling in tilings(Gather.of(problem), H100) if wanted.items() <= tiling.config.items())
+    monkeypatch.setattr(Thin, "configs", lambda *_: [first.config | {"stages": stages, "loaders": loaders}])
+    assert not {"x_channels_last", "y_channels_last"} & {*next(registry.candidates("thin", problem, H100)).plan.scratch}
     verify("thin", problem)
 
 

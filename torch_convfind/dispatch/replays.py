@@ -23,8 +23,8 @@ class Replays:
     """Stands in for `function(scope, options, *tensors)`, which returns a sequence of tensors and Nones.
 
     The function may look at its tensors' signatures but not their values, and must change none except through a plan.
-    If it calls one of torch's operators itself, it is simply called every time. Its scope has this `python_us`.
-    `are_alike` promises that every call's tensors have one `call_signature`.
+    If it calls one of torch's operators outside `run_together`, it is simply called every time. Its scope has this
+    `python_us`. `are_alike` promises that every call's tensors have one `call_signature`.
     """
 
     def __init__(self, function: Callable[..., Sequence[Any]], python_us: float = 0, are_alike: bool = False) -> None:

@@ -16,11 +16,20 @@ from ..passes import reduce
 from . import thin_cost
 from .requirements import unless_half_channels_last
 from .thin_gather import Gather
-from .thin_tiling import Schedule, Split, Team, Tiling, sum_registers, tile, tilings, with_each_ring
+from .thin_tiling import (
+    ALWAYS_FOLDED_CHANNELS,
+    Schedule,
+    Split,
+    Team,
+    Tiling,
+    sum_registers,
+    tile,
+    tilings,
+    with_each_ring,
+)
 
 _MOST_THIN_CHANNELS = 48
 _MOST_PLANAR_CHANNELS = 64  # in NCHW it competes with kernels that need layout copies
-_MOST_FOLDED_CHANNELS = 4
 _MOST_GROUP_CHANNELS = 64
 _MOST_TAPS = 16
 _MOST_CONFIGS = 48
@@ -131,7 +140,7 @@ class _ResidentFilters(Solver):
         gather = Gather.of(problem)
         if 1 in (gather.source_piece, gather.target_piece):
             return "it takes NCHW images only of even width"
-        if gather.source_piece and gather.source_channels <= _MOST_FOLDED_CHANNELS:
+        if gather.source_piece and gather.source_channels <= ALWAYS_FOLDED_CHANNELS:
             return "so few channels must be channels-last, to be folded"
         if gather.target_piece and (gather.across.phases > 1 or problem.has("residual")):
             return "a residual or strided backward-data needs a channels-last output"

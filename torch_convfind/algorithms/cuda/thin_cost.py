@@ -86,10 +86,6 @@ def _loading(box: Box, channels: int) -> tuple[float, float, float]:
     return chunks * 8 / math.gcd(channels, 8) / 32, 0, 16 * chunks
 
 
-def _run_of_planes(box: Box, whole_rows: bool) -> int:
-    return min(1024, 2 * box.cols * (box.rows if whole_rows else 1))
-
-
 def work(gather: Gather, device: Device, tiling: Tiling) -> Work:
     team, schedule, problem = tiling.team, tiling.schedule, gather.problem
     split, rows, taps = team.split, schedule.rows, gather.down.taps
@@ -112,17 +108,16 @@ def work(gather: Gather, device: Device, tiling: Tiling) -> Work:
         filters = filter_bytes(gather, team) * (1 if problem.w.shape[1] % 8 == 0 else 3)
         if team.warps * team.channel_blocks > 1:
             write_run = 16 * tiles // gather.across.phases if gather.groups > 1 else 16 * tiles
-    if gather.source_piece:
-        read_run = _run_of_planes(tiling.source, gather.size[1] <= tiling.shape.cols)
-    if gather.target_piece:
-        write_run = 1024 if gather.size[1] <= tiling.shape.cols else 2 * tiling.shape.cols
     pixel, written = 2 * gather.target_channels, 0 if tiling.target else problem.output_view.numel
-    ragged = written * (not gather.target_piece and write_run < min(pixel, 1024) and (write_run % 32 or pixel % 32) > 0)
-    ragged += (
-        problem.x.numel
-        // 4
-        * (not gather.source_piece and read_run < 1024 and (read_run % 32 or gather.source_channels % 16) > 0)
-    )
+    ragged, whole_rows = 0, gather.size[1] <= tiling.shape.cols
+    if gather.source_piece:
+        read_run = min(1024, 2 * tiling.source.cols * (tiling.source.rows if whole_rows else 1))
+    elif read_run < 1024 and (read_run % 32 or gather.source_channels % 16):
+        ragged += problem.x.numel // 4
+    if gather.target_piece:
+        write_run = 1024 if whole_rows else 2 * tiling.shape.cols
+    elif write_run < min(pixel, 1024) and (write_run % 32 or pixel % 32):
+        ragged += written
     blocks = ceil_div(tiling.walkers * team.channel_blocks, device.processors)
     registers = min(256, 512 // ceil_div(tiling.blocks_per_processor * tiling.threads, 128))
     elements = problem.x.numel + problem.y.numel

@@ -10,6 +10,7 @@ from ...core.device import Device
 from ...core.plan import ceil_div
 from .thin_gather import Box, Gather, Shape
 
+ALWAYS_FOLDED_CHANNELS = 4
 _MOST_WARPS = 16
 _MOST_UNROLLED_MMAS = 1500
 _MOST_REPACKED_CHUNKS = 8
@@ -153,7 +154,7 @@ def _reductions(gather: Gather) -> Iterator[tuple[int, int]]:
     foldable = gather.groups == 1 and across.dilation == 1 and gather.depth(1, 1) <= _MOST_REPACKED_CHUNKS
     if foldable and not gather.source_piece and gather.chunks(1, 1) < gather.chunks(0, 1):
         yield 1, 1
-        if gather.source_channels <= 4:
+        if gather.source_channels <= ALWAYS_FOLDED_CHANNELS:
             return
     if gather.source_channels % 2:
         if gather.groups == 1 and depth <= _MOST_REPACKED_CHUNKS:
