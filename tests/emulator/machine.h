@@ -108,5 +108,11 @@ template <class V>
 V __shfl_up_sync(u32 mask, V value, int delta) {
   return __shfl_sync(mask, value, threadIdx.x % 32 - (int(threadIdx.x % 32) >= delta ? delta : 0));
 }
+inline u32 __ballot_sync(u32, bool vote) {
+  u32 words[8] = {vote}, votes = 0;
+  const auto all = emulator::exchange(words);
+  for (int lane = 0; lane < 32; ++lane) votes |= all[lane][0] << lane;
+  return votes;
+}
 
 }  // namespace convfind

@@ -16,6 +16,11 @@ def activation_number(problem: Problem) -> int:
     return list(ACTIVATIONS).index(activation_of(problem.epilogue).kind)
 
 
+def sums_channels(problem: Problem) -> bool:
+    """Whether the kernel is to fill `PARTIAL_STATISTICS`."""
+    return problem.has("statistics") or problem.has("norm_gradient")
+
+
 def constants(problem: Problem) -> Constants:
     """The members of a kernel's `Config` that `Epilogue` reads."""
     mean = problem.inputs.get("mean")
@@ -37,7 +42,7 @@ def params(problem: Problem) -> Params:
     names = ("bias", "mean", "variance", "gamma", "beta", "residual")
     return {
         **{name: Address(name) if name in inputs else None for name in names},
-        "statistics": Address(PARTIAL_STATISTICS) if problem.has("statistics") else None,
+        "statistics": Address(PARTIAL_STATISTICS) if sums_channels(problem) else None,
         "eps": Float64(norm.args[0] if norm else 0),
         "a": Float64(a),
         "b": Float64(b),

@@ -19,6 +19,7 @@ from ..runtime import compiler, files, source
 from ..runtime.executable import Executable
 from .adapters import unfused
 from .adapters.adapted import Adapted
+from .adapters.relayed import for_problem
 from .aten import Aten
 from .aten_fused import AtenCudnn, AtenPointwise
 from .cpu.direct import CpuDense, CpuDepthwise, CpuGrouped
@@ -110,7 +111,7 @@ def _is_registered(solver: object) -> bool:
 def declines(name: str, problem: Problem, device: Device) -> str | None:
     if problem.prologue:
         return "no solver applies a prologue yet"
-    return _solvers[name].declines(problem, device)
+    return for_problem(_solvers[name], problem).declines(problem, device)
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Candidate:
 def candidates(name: str, problem: Problem, device: Device, everything: bool = True) -> Iterator[Candidate]:
     """A solver's candidates, best guess first: none if it declines, and its shortlist unless `everything`."""
     if declines(name, problem, device) is None:
-        solver = _solvers[name]
+        solver = for_problem(_solvers[name], problem)
         for config in itertools.islice(solver.configs(problem, device), None if everything else solver.shortlist):
             yield Candidate(solver, dict(config), problem, device)
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from .view import View
+
 # Each takes the tensor, then the operation's `args`. The order is that of `enum Activation` in epilogue.cuh.
 ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "identity": lambda x: x,
@@ -25,8 +27,15 @@ ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "hardswish": F.hardswish,
     "hardsigmoid": F.hardsigmoid,
 }
-_ARITY = {"clamp": 2, "leaky_relu": 1, "elu": 1, "softplus": 2, "batch_norm": 3}
-_STAGES = {"bias": 0, "batch_norm": 1, "residual": 2, **dict.fromkeys(ACTIVATIONS, 3), "statistics": 4}
+RELAYS = ("mask", "gate", "norm_gradient")
+"""The operations with which backward-data begins the backward of the site that made its input."""
+NORM_ACTIVATIONS = ("identity", "relu", "clamp", "leaky_relu", "silu")
+_ARITY = {"clamp": 2, "leaky_relu": 1, "elu": 1, "softplus": 2, "batch_norm": 3, "norm_gradient": 3}
+_STAGES = {
+    **{"bias": 0, "batch_norm": 1, "residual": 2},
+    **dict.fromkeys((*ACTIVATIONS, "gate"), 3),
+    **dict.fromkeys(("statistics", "mask", "norm_gradient"), 4),
+}
 
 
 class Op(NamedTuple):
@@ -38,22 +47,51 @@ class Op(NamedTuple):
     | `residual` | `residual`, laid out as the output | adds it |
     | a key of `ACTIVATIONS` | | the activation |
     | `statistics` | writes `statistics`, [2, channels] | mean and biased variance of the rounded output |
+
+    The `RELAYS` take the place of the activation or the statistics:
+
+    | `mask` | writes `mask`, a bit an element in memory order | forward, after `relu`: set unless the output is zero |
+    | `gate` | `mask` | zeroes the output where its bit is clear |
+    | `norm_gradient` | `raw`, laid out as the output, and `coefficients` | see `norm_gradient()` |
     """
 
     kind: str
     args: tuple[float, ...] = ()
 
     def __str__(self) -> str:
+        if self.kind == "norm_gradient":
+            return f"{self.kind}({norm_activation(self)})"
         return self.kind + (f"({','.join(f'{arg:g}' for arg in self.args)})" if self.args else "")
 
 
 Ops = tuple[Op, ...]
 BIAS, RESIDUAL, RELU, STATISTICS = Op("bias"), Op("residual"), Op("relu"), Op("statistics")
+MASK, GATE = Op("mask"), Op("gate")
 
 
 def batch_norm(eps: float, affine: bool = True, fp32: bool = True) -> Op:
     """Eval-mode BatchNorm whose tensors are float32, or else of the convolution's dtype."""
     return Op("batch_norm", (eps, float(affine), float(fp32)))
+
+
+def norm_gradient(activation: Op) -> Op:
+    """The reduction of a training BatchNorm, taking the rounded output as the gradient of `activation(norm(raw))`.
+
+    The rows of `coefficients` are that BatchNorm's scale, shift, mean and inverse deviation. It writes `grad_gamma`,
+    `grad_beta`, and in `corrections` the slope and offset of csrc/cuda/passes/channel.cuh.
+    """
+    return Op("norm_gradient", (float(NORM_ACTIVATIONS.index(activation.kind)), *(*activation.args, 0.0, 0.0)[:2]))
+
+
+def norm_activation(op: Op) -> Op:
+    kind = NORM_ACTIVATIONS[int(op.args[0])]
+    return Op(kind, op.args[1 : 1 + _ARITY.get(kind, 0)])
+
+
+def unpacked(mask: torch.Tensor, view: View) -> torch.Tensor:
+    """A mask, with up to eight bits a byte, as booleans with the view of the tensor that it describes."""
+    bits = torch.arange(view.numel // len(mask), dtype=torch.uint8, device=mask.device)
+    return (mask[:, None] >> bits & 1).bool().as_strided(*view)
 
 
 def find_op(ops: Ops, kind: str) -> Op | None:
@@ -70,6 +108,8 @@ def validate_ops(ops: Ops) -> None:
             raise ValueError(f"unknown fused operation {op.kind!r}; choose from {', '.join(_STAGES)}")
         if len(op.args) != _ARITY.get(op.kind, 0):
             raise ValueError(f"{op.kind} takes {_ARITY.get(op.kind, 0)} arguments, not {len(op.args)}")
+        if op.kind == "norm_gradient" and op.args[0] not in range(len(NORM_ACTIVATIONS)):
+            raise ValueError(f"norm_gradient's first argument must number one of {', '.join(NORM_ACTIVATIONS)}")
     stages = [_STAGES[op.kind] for op in ops]
     if stages != sorted(set(stages)):
         raise ValueError("fused operations go in the order bias, batch_norm, residual, activation, statistics")

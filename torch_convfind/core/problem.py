@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 
-from .epilogue import Op, Ops, find_op, validate_ops
+from .epilogue import GATE, RELAYS, RELU, Op, Ops, find_op, validate_ops
 from .view import View
 
 Direction = Literal["fwd", "bwd_data", "bwd_weights"]
@@ -103,6 +103,24 @@ class Problem:
             raise ValueError("the output must be contiguous or channels-last")
         if self.epilogue and self.direction == "bwd_weights":
             raise ValueError("backward-weights takes no epilogue")
+        if self.is_relay:
+            self._validate_relay()
+
+    def _validate_relay(self) -> None:
+        view, kinds = self.output_view, {op.kind for op in self.epilogue}
+        plain = self.rank == 2 and not self.geometry.transposed and self.device == "cuda" and self.dtype.itemsize == 2
+        if not (plain and self.aligned and view.is_channels_last and view.shape[1] % 8 == 0):
+            raise ValueError(
+                f"{', '.join(RELAYS)} need a 16-bit, aligned, untransposed 2-D problem on a GPU, "
+                "whose output is channels-last with a multiple of 8 channels"
+            )
+        if "mask" in kinds:
+            if self.direction != "fwd" or RELU not in self.epilogue:
+                raise ValueError("mask follows a forward convolution's relu")
+        elif self.direction != "bwd_data" or not kinds <= {"residual", *RELAYS}:
+            raise ValueError("gate and norm_gradient follow backward-data, and nothing else but a residual")
+        elif GATE in self.epilogue and any(self.epilogue[-1].args):
+            raise ValueError("after a gate, norm_gradient takes no activation")
 
     @classmethod
     def create(
@@ -175,15 +193,33 @@ class Problem:
                 inputs[name] = Operand(channels, torch.float32 if fp32 else self.dtype)
         if self.has("residual"):
             inputs["residual"] = Operand(self.output_view, self.dtype)
+        if self.has("gate"):
+            inputs["mask"] = self._mask
+        if self.has("norm_gradient"):
+            inputs |= {"raw": Operand(self.output_view, self.dtype), "coefficients": self._table(4)}
         return inputs
 
     @property
     def outputs(self) -> dict[str, Operand]:
         outputs = {self.output: Operand(self.output_view, self.dtype)}
         if self.has("statistics"):
-            dtype = torch.promote_types(self.dtype, torch.float32)
-            outputs["statistics"] = Operand(View.dense((2, self.output_view.shape[1])), dtype)
+            outputs["statistics"] = self._table(2)
+        if self.has("mask"):
+            outputs["mask"] = self._mask
+        if self.has("norm_gradient"):
+            outputs |= {"corrections": self._table(2), "grad_gamma": self._table(), "grad_beta": self._table()}
         return outputs
+
+    def _table(self, *rows: int) -> Operand:
+        return Operand(View.dense((*rows, self.output_view.shape[1])), torch.promote_types(self.dtype, torch.float32))
+
+    @property
+    def _mask(self) -> Operand:
+        return Operand(View.dense((self.output_view.numel // 8,)), torch.uint8)
+
+    @property
+    def is_relay(self) -> bool:
+        return any(op.kind in RELAYS for op in self.epilogue)
 
     def has(self, kind: str) -> bool:
         return find_op(self.epilogue, kind) is not None

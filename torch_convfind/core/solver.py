@@ -29,6 +29,9 @@ class Solver(ABC):
     adaptable: bool = False
     """If set, 1-D problems arrive as 2-D and transposed ones as plain, and a declined layout is copied for it."""
 
+    relays: bool = False
+    """If set, it is also offered epilogues with `mask`, `gate` and `norm_gradient`. Otherwise a pass does those."""
+
     @abstractmethod
     def declines(self, problem: Problem, device: Device) -> str | None:
         """Why this solver cannot take the problem, or None if every config solves it correctly."""

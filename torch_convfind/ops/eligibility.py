@@ -17,6 +17,7 @@ from ..runtime.executable import signer
 _PLAIN = (Tensor, torch.nn.Parameter)
 _dispatch_modes, _tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _transforming = torch._C._are_functorch_transforms_active
+saving_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def is_ordinary(*tensors: object) -> bool:

@@ -15,19 +15,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..algorithms.passes import expansion
-from ..algorithms.passes.tail import IDENTITY, Tail
-from ..core.epilogue import BIAS, RELU, RESIDUAL, Op, Ops, batch_norm
+from ..algorithms.passes.tail import IDENTITY, Slope, Tail
+from ..core.epilogue import BIAS, GATE, MASK, RELU, RESIDUAL, Op, Ops, batch_norm
 from ..core.problem import Geometry
 from ..core.view import View
 from ..dispatch.cache import choose
 from ..dispatch.replays import FUSED_PYTHON_US, Replays
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import Executable
-from . import eligibility
+from . import eligibility, relay
 from .autograd import bare_apply, compute
 from .copies import WeightCopy, laid_out
 from .norm import BatchNorm
-from .routes import are_plain, input_gradient
+from .routes import are_plain
 from .tail import Passes
 from .tracers import only_inlined
 
@@ -55,16 +55,21 @@ def output_view(
 class Expansion:
     """A `Route`."""
 
-    def __init__(self, tail: Tail, w: Tensor, copy: WeightCopy) -> None:
+    def __init__(self, tail: Tail, w: Tensor, copy: WeightCopy, reaches_back: bool) -> None:
         assert tail.norm is not None
-        self.copy = copy
+        self.copy, self.reaches_back = copy, reaches_back
         self.tail, self._w, self._device = tail, View(tuple(w.shape), w.stride()), w.device
         self.x = View.dense((tail.view.shape[0], w.shape[1], *tail.view.shape[2:]), channels_last=True)
         self._label = f"BatchNorm of {list(self.x.shape)} widened to {tail.channels} channels"
         self.epilogue: Ops = (batch_norm(float(tail.norm.eps)), *[RESIDUAL] * ("residual" in tail.operands))
         self.epilogue += () if tail.activation == IDENTITY else (tail.activation,)
+        # A block's output is read by the next block's first convolution, whose backward-data can apply the mask.
+        masks = self.epilogue[1:] == (RESIDUAL, RELU) and relay.has_kernels(w.device)
+        self.offer = relay.Offer((GATE,), lambda saved: (saved[-1], None, None)) if masks else None
+        self.epilogue += (MASK,) * masks
         operands = tail.operands - {"statistics", "batches"} | {"mean", "variance"}
-        given = replace(tail, operands=operands, norm=tail.norm._replace(training=False), slope=None)
+        slope = Slope.FROM_MASK if masks else None
+        given = replace(tail, operands=operands, norm=tail.norm._replace(training=False), slope=slope)
         self._instead_of_epilogue = Passes(given, w.device)
         self.forward = Replays(self._forward, FUSED_PYTHON_US, are_alike=True).run
         self.backward = Replays(self._backward, FUSED_PYTHON_US).run
@@ -77,8 +82,15 @@ class Expansion:
 
     @functools.cached_property
     def _sums(self) -> Executable:
+        return self._load_sums(self.tail)
+
+    @functools.cached_property
+    def _sums_when_masked(self) -> Executable:
+        return self._load_sums(replace(self.tail, activation=IDENTITY))
+
+    def _load_sums(self, tail: Tail) -> Executable:
         description, gpu = eligibility.target(self._device)
-        plan, outputs = expansion.backward(self.tail, self._w, description)
+        plan, outputs = expansion.backward(tail, self._w, description)
         return Executable(plan, expansion.BACKWARD_INPUTS, outputs, self._device, self._label, gpu)
 
     def __call__(
@@ -91,30 +103,32 @@ class Expansion:
 
     def _forward(
         self, scope: Scope, _: None, x: Tensor, w: Tensor, gamma: Tensor, beta: Tensor, residual: Any, *running: Any
-    ) -> Sequence[Tensor]:
+    ) -> Sequence[Any]:
         view, x, w = self.tail.view, laid_out(x, self.x), self.copy.of(w)
         mean, variance, projection, coefficients = self._statistics.run(x, w, gamma, beta, *running)
         inputs = (x, w, mean, variance, gamma, beta, *[residual] * (residual is not None))
         choice = choose("fwd", _POINTWISE, self.epilogue, inputs, None, scope)
         if choice and not choice.is_stock and choice.problem.y == view:
-            out = choice.run(*inputs)[0]
+            written = choice.run(*inputs)
         else:  # stock would make a pass for each operation
             y = laid_out(compute("fwd", x, w, x, _POINTWISE, scope), view)
             residual = residual if residual is None else laid_out(residual, view)
-            out = self._instead_of_epilogue.forward(y, residual, None, None, gamma, beta, mean, variance)[0]
-        return out, w, projection, coefficients
+            written = self._instead_of_epilogue.forward(y, residual, None, None, gamma, beta, mean, variance)
+        return written[0], w, projection, coefficients, written[-1] if self.offer else None
 
-    def _backward(
-        self, scope: Scope, needs: Any, grad: Tensor, joined: Any, x: Tensor, w: Tensor, out: Any, *kept: Tensor
-    ) -> Sequence[Any]:
-        view = self.tail.view
+    def _backward(self, scope: Scope, options: relay.Options, grad: Tensor, joined: Any, *rest: Any) -> Sequence[Any]:
+        out: Any
+        lent, (x, w, out, *kept), view, needs = rest[3:6], rest[6:], self.tail.view, options.needs
+        sums, out = self._sums_when_masked if options.is_begun else self._sums, None if options.is_begun else out
         grad, x, out = laid_out(grad, view), laid_out(x, self.x), out if out is None else laid_out(out, view)
-        grad_w, scaled_w, grad_gamma, grad_beta, mixing, offset, *written = self._sums.run(grad, out, x, w, *kept)
-        g, grad_x = grad if out is None else written[0], None
+        grad_w, scaled_w, grad_gamma, grad_beta, mixing, offset, *written = sums.run(grad, out, x, w, *kept)
+        g = grad if out is None else written[0]
         grad_w = self.copy.gradient(grad_w) if needs[1] else grad_w
+        found: Sequence[Any] = relay.NO_INPUT_GRADIENT
         if needs[0]:
-            grad_x = input_gradient(x, scaled_w, g, _correction(x, mixing, offset, joined, scope), _POINTWISE, scope)
-        return _wanted([grad_x, grad_w, grad_gamma, grad_beta, g, None], needs)
+            joined = _correction(x, mixing, offset, joined, scope)
+            found = relay.input_gradient(x, scaled_w, g, joined, _POINTWISE, scope, options.relays, *lent)
+        return *_wanted([found[0], grad_w, grad_gamma, grad_beta, g, None], needs), *found[1:]
 
 
 def _wanted(gradients: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
@@ -130,6 +144,7 @@ class _Expansion(torch.autograd.Function):
         ctx.options = route, scope, weight
         ctx.save_for_backward(x, w, gamma, beta, None if route.tail.activation == IDENTITY else out, *kept)
         ctx.set_materialize_grads(False)
+        relay.connect(ctx, route, x)
         return (out, x) if forks else out
 
     @staticmethod
@@ -138,9 +153,9 @@ class _Expansion(torch.autograd.Function):
         if grad is None:
             return joined, *[None] * 5
         (route, scope, weight), needs = ctx.options, ctx.needs_input_grad
-        x, w, gamma, beta, out, *kept = ctx.saved_tensors
+        x, w, gamma, beta, out, *kept, _ = ctx.saved_tensors
         if are_plain(grad, joined):
-            return tuple(route.backward(scope.resumed(), needs, grad, joined, x, w, out, *kept))
+            return relay.backward(ctx, route.backward, scope.resumed(), grad, joined, x, w, out, *kept)
         w = route.copy.with_history(w, weight)
         gradients = _stock_backward(route.tail, scope.resumed(), needs, grad, out, x, w, gamma, beta)
         if joined is not None:

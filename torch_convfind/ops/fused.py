@@ -19,7 +19,7 @@ from ..core.problem import Geometry
 from ..core.view import View
 from ..dispatch.scope import state
 from ..runtime.executable import signature
-from . import expansion, traced
+from . import expansion, relay, traced
 from .call import NO_EXTRAS, NOT_PLAIN, Call, Conv, Extras, Unfit, autocast_dtype_for, prepared
 from .copies import WeightCopy
 from .eligibility import is_ordinary, whole_call
@@ -101,14 +101,16 @@ def _plan(call: Call) -> tuple[Route, bool]:
     w = copy.of(call.w)
     if call.fits_epilogue:
         return _in_epilogue(call, geometry, copy, w)
+    reaches_back = extras.sole_reader and geometry.groups == 1 and relay.has_kernels(x.device)
     if norm and norm.training and bias is None and not (extras.drop or extras.pool):
         widened = expansion.output_view(x, w, geometry, norm, activation, extras.feeds_convolutions)
         if widened:
-            return expansion.Expansion(call.tail(widened), w, copy), False
+            return expansion.Expansion(call.tail(widened), w, copy, reaches_back), False
 
     inputs, epilogue = (x, w) if bias is None or norm is None else (x, w, bias), call.epilogue_before_passes
     passes = Passes(call.tail(choose_forward(geometry, epilogue, inputs, state.scope).problem.y), x.device)
-    return ThroughPasses(geometry, epilogue, copy, passes, extras.drop), passes.tail.pool != extras.pool
+    route = ThroughPasses(geometry, epilogue, copy, passes, extras.drop, reaches_back)
+    return route, passes.tail.pool != extras.pool
 
 
 def _in_epilogue(call: Call, geometry: Geometry, copy: WeightCopy, w: Tensor) -> tuple[Route, bool]:

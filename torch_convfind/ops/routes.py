@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..algorithms.passes.tail import IDENTITY
-from ..core.epilogue import RESIDUAL, Op, Ops
+from ..algorithms.passes.tail import IDENTITY, Slope
+from ..core.epilogue import Op, Ops
 from ..core.problem import Geometry
 from ..dispatch.cache import Choice, choose
 from ..dispatch.replays import FUSED_PYTHON_US, Replays
 from ..dispatch.scope import Scope, state
+from . import relay
 from .autograd import bare_apply, compute
 from .call import Unfit, epilogue_inputs
 from .copies import WeightCopy, laid_out
@@ -78,7 +79,7 @@ class _InEpilogue(torch.autograd.Function):
         else:
             grad_bias = bias_gradient(grad) if wants_bias else None
         if are_plain(grad, joined):
-            grad_x, grad_w = _gradients(route, x, w, grad, joined, scope.resumed(), wants_x, wants_w)
+            grad_x, grad_w, *_ = _gradients(route, x, w, grad, joined, scope.resumed(), (wants_x, wants_w))
         else:
             w = route.copy.with_history(w, weight)
             grad_x, grad_w = _gradients_with_history(route, x, w, grad, joined, scope.resumed(), wants_x, wants_w)
@@ -95,7 +96,10 @@ class ThroughPasses:
         copy: WeightCopy | None,
         passes: Passes,
         drop: Callable[[Tensor], Tensor] | None = None,
+        reaches_back: bool = False,
     ) -> None:
+        relays = relay.epilogue_for(passes.tail)
+        self.offer, self.reaches_back = relay.Offer(relays, self._lend) if relays else None, reaches_back
         self.geometry, self.epilogue, self.copy, self.passes, self.drop = geometry, epilogue, copy, passes, drop
         self.forward = Replays(self._forward, FUSED_PYTHON_US, are_alike=True).run
         self.backward = Replays(self._backward, FUSED_PYTHON_US).run
@@ -128,14 +132,23 @@ class ThroughPasses:
         out, *kept = self.passes.forward(raw, residual, factors, bias, gamma, beta, mean, variance, statistics, batches)
         return (out,) if tail.slope is None else (out, w, y, factors, *self.passes.kept(kept, residual))
 
-    def _backward(
-        self, scope: Scope, needs: Any, grad: Tensor, joined: Any, x: Tensor, w: Any, y: Any, *kept: Any
-    ) -> Sequence[Any]:
-        wants_x, wants_w, wants_bias, wants_gamma, wants_beta, *_ = needs
-        parameters = wants_gamma or wants_beta or (wants_bias and not self.passes.tail.norm)
-        found = self.passes.backward(parameters, grad, x if y is None else y, *kept)
-        conv = _gradients(self, x, w, found[0], joined, scope, wants_x, wants_w) if self.geometry else (found[0], None)
-        return self.wanted(needs, conv, found)
+    def _lend(self, saved: Sequence[Any]) -> Sequence[Any]:
+        x, _, y, _, coefficients, kept, _ = saved
+        return kept if self.passes.tail.slope is Slope.FROM_MASK else None, x if y is None else y, coefficients
+
+    def _backward(self, scope: Scope, options: relay.Options, grad: Tensor, joined: Any, *rest: Any) -> Sequence[Any]:
+        (corrections, grad_gamma, grad_beta), lent, (x, w, y, *kept) = rest[:3], rest[3:6], rest[6:]
+        needs, raw = options.needs, x if y is None else y
+        _, _, wants_bias, wants_gamma, wants_beta, *_ = needs
+        if options.is_begun:
+            found = self.passes.relayed_backward(grad, raw, kept[1], corrections), grad, grad_gamma, grad_beta
+        else:
+            parameters = wants_gamma or wants_beta or (wants_bias and not self.passes.tail.norm)
+            found = self.passes.backward(parameters, grad, raw, *kept)
+        conv: Sequence[Any] = (found[0], *relay.NO_INPUT_GRADIENT)
+        if self.geometry:
+            conv = _gradients(self, x, w, found[0], joined, scope, needs, options.relays, *lent)
+        return *self.wanted(needs, conv[:2], found), *conv[2:]
 
     def wanted(self, needs: Any, conv: Sequence[Any], passes: Sequence[Any]) -> list[Any]:
         """What `_ThroughPasses.backward` returns, from the gradients of the convolution and those of the passes."""
@@ -156,6 +169,7 @@ class _ThroughPasses(torch.autograd.Function):
         # Only a backward that is itself differentiated needs the parameters, and saving costs host time.
         ctx.options = route, scope, w, bias, gamma, beta
         ctx.save_for_backward(x, *saved)
+        relay.connect(ctx, route, x)
         if not forks:
             return out
         ctx.set_materialize_grads(False)
@@ -168,7 +182,7 @@ class _ThroughPasses(torch.autograd.Function):
             return joined, *[None] * 6
         (route, scope, weight, bias, gamma, beta), needs = ctx.options, ctx.needs_input_grad
         if are_plain(grad, joined):
-            return tuple(route.backward(scope.resumed(), needs, grad, joined, *ctx.saved_tensors))
+            return relay.backward(ctx, route.backward, scope.resumed(), grad, joined, *ctx.saved_tensors)
 
         (x, w, y, *kept), passes, scope = ctx.saved_tensors, route.passes, scope.resumed()
         with torch.enable_grad():  # the saved y has no history
@@ -191,16 +205,17 @@ def are_plain(grad: Tensor, joined: Tensor | None) -> bool:
 
 
 def _gradients(
-    route: Any, x: Tensor, w: Tensor, grad: Tensor, joined: Any, scope: Scope, wants_x: bool, wants_w: bool
-) -> tuple[Any, Any]:
-    """For the input, and for the weight of which `w` is the copy, in a plain backward."""
+    route: Any, x: Tensor, w: Tensor, grad: Tensor, joined: Any, scope: Scope, needs: Sequence[bool], *relays: Any
+) -> Sequence[Any]:
+    """For the input, and for the weight of which `w` is the copy, in a plain backward. Then what was relayed."""
     geometry, grad_w = route.geometry, None
-    if wants_w:
+    if needs[1]:
         choice = choose("bwd_weights", geometry, (), (x, grad), w, scope)
         grad_w = choice.run(x, grad)[0] if choice else compute("bwd_weights", x, w, grad, geometry, scope)
         grad_w = route.copy.gradient(grad_w)
     # The input's gradient is made last, so that the next pass finds it in L2.
-    return input_gradient(x, w, grad, joined, geometry, scope) if wants_x else None, grad_w
+    found = relay.input_gradient(x, w, grad, joined, geometry, scope, *relays) if needs[0] else relay.NO_INPUT_GRADIENT
+    return found[0], grad_w, *found[1:]
 
 
 def _gradients_with_history(
@@ -209,12 +224,3 @@ def _gradients_with_history(
     grad_x = compute("bwd_data", x, w, grad, route.geometry, scope) if wants_x else None
     grad_w = compute("bwd_weights", x, w, grad, route.geometry, scope) if wants_w else None
     return grad_x if joined is None else grad_x + joined, grad_w
-
-
-def input_gradient(x: Tensor, w: Tensor, grad: Tensor, joined: Any, geometry: Geometry, scope: Scope) -> Tensor:
-    """Backward-data, plus `joined` unless that is None, in a plain backward."""
-    epilogue, inputs = ((), (w, grad)) if joined is None else ((RESIDUAL,), (w, grad, joined))
-    if choice := choose("bwd_data", geometry, epilogue, inputs, x, scope):
-        return choice.run(*inputs)[0]
-    grad_x = compute("bwd_data", x, w, grad, geometry, scope)
-    return grad_x if joined is None else grad_x + joined

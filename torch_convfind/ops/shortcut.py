@@ -17,10 +17,10 @@ from torch import Tensor
 from ..dispatch.cache import Choice
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import signature
+from .eligibility import saving_hooks
 from .tracers import only_inlined
 
 Gradients = Callable[..., Sequence[Any]]
-_saving_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class Shortcut:
@@ -55,7 +55,7 @@ class Shortcut:
             or self._wanted != (x.requires_grad, w.requires_grad)
         ):
             return None
-        if _saving_hooks(False) is not None:  # under checkpointing the operands could not be unpacked a second time
+        if saving_hooks(False) is not None:  # under checkpointing the operands could not be unpacked a second time
             return None
         if (hooks := self._hooks)[0] is not scope:
             hooks = self._hooks = self._hooks_for(scope)

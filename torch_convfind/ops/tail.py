@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..algorithms.passes import batchnorm, walk
 from ..algorithms.passes.tail import IDENTITY, TWO_SLOPES, Slope, Tail
-from ..core.epilogue import ACTIVATIONS, Op
+from ..core.epilogue import ACTIVATIONS, Op, unpacked
 from ..core.problem import DTYPE_NAMES
 from ..core.view import View
 from ..runtime.executable import Executable
@@ -63,6 +63,16 @@ class Passes:
         g = grad if g is None else g
         return g if grad_x is None else grad_x, g, grad_gamma, grad_beta
 
+    @functools.cached_property
+    def _relayed_backward(self) -> Executable:
+        description, gpu = eligibility.target(self._device)
+        plan, outputs = batchnorm.relayed_backward(self.tail, description)
+        return Executable(plan, batchnorm.RELAYED_INPUTS, outputs, self._device, f"the gradient of {self._label}", gpu)
+
+    def relayed_backward(self, grad: Tensor, x: Tensor, coefficients: Tensor, corrections: Tensor) -> Tensor:
+        """The gradient of x, after a backward-data with `norm_gradient` has taken these very tensors."""
+        return self._relayed_backward.run(grad, x, coefficients, corrections)[0]
+
     def written_backward(
         self, parameters: bool, grad: Tensor, x: Any, factors: Any, coefficients: Any, kept: Any, places: Any
     ) -> list[Tensor]:
@@ -96,7 +106,7 @@ class Passes:
         tail, create_graph = self.tail, torch.is_grad_enabled()
         if tail.slope is Slope.FROM_MASK:
             leak = tail.activation.args[0] if tail.activation.kind == "leaky_relu" else 0
-            grad = torch.where(_unpacked(kept, tail.view), grad, grad * leak)
+            grad = torch.where(unpacked(kept, tail.view), grad, grad * leak)
         residual = kept if tail.slope is Slope.FROM_INPUTS and not tail.pool else None
 
         def each_channel(values: Tensor) -> Tensor:
@@ -150,8 +160,3 @@ def through_output(grad: Tensor, output: Tensor, view: View, activation: Op, wan
     else:
         grad = getattr(torch.ops.aten, f"{activation.kind}_backward")(grad, output)
     return grad, bias_gradient(grad) if wants_bias else None
-
-
-def _unpacked(mask: Tensor, view: View) -> Tensor:
-    bits = torch.arange(view.numel // len(mask), dtype=torch.uint8, device=mask.device)
-    return (mask[:, None] >> bits & 1).bool().as_strided(*view)

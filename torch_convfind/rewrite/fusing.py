@@ -77,7 +77,14 @@ def _fused_forward(forward: Method, block: nn.Module, /, *args: Any, **kwargs: A
 only_inlined(_fused_forward, callees_too=False)
 
 
-def _run(forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], nested: bool = False) -> Any:
+def _run(
+    forward: Method,
+    block: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    nested: bool = False,
+    unseen: bool = False,
+) -> Any:
     if len(args) == 1 and not kwargs and type(args[0]) in (Tensor, Turned):
         key: Hashable = forward
         inputs = [args[0]]
@@ -86,13 +93,13 @@ def _run(forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict[
     if not has_global_hooks():
         programs = _programs_of(block)
         program, modules = _find(programs, key, block) or _trace(programs, key, forward, block, (args, kwargs))
-        if program and modules and (program.is_fused or (program.calls_blocks and any(map(may_turn, inputs)))):
-            return program.run(modules, inputs, _enter, nested)
+        if program and modules and (program.is_fused or program.calls_blocks):
+            return program.run(modules, inputs, _enter, nested, unseen)
     return forward(block, *map(restored, args), **kwargs)
 
 
-def _enter(forward: Method, block: nn.Module, value: Any) -> Any:
-    return _run(forward, block, (value,), {}, nested=True)
+def _enter(forward: Method, block: nn.Module, value: Any, unseen: bool) -> Any:
+    return _run(forward, block, (value,), {}, True, unseen)
 
 
 def _compile(
@@ -108,7 +115,7 @@ def _compile(
     return forward(block, *map(restored, args), **kwargs)
 
 
-def _enter_compiled(forward: Method, block: nn.Module, value: Any) -> Any:
+def _enter_compiled(forward: Method, block: nn.Module, value: Any, unseen: bool) -> Any:
     return _compile(forward, block, (value,), {}, nested=True)
 
 

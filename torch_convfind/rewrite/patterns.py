@@ -33,6 +33,7 @@ class Site:
     activation: Op = IDENTITY
     pool: Pool | None = None
     forks: bool = False  # later users of the input add their gradient in this convolution's backward-data
+    sole_reader: bool = False  # any other user of the input reads that fork
     feeds_convolutions: bool = False  # and nothing else, so under autocast nothing sees the output's own type
     stopped_by: str | None = None  # why it reaches no further, where it might have
     fallback: str | None = None  # why its latest call was not wholly fused
@@ -156,6 +157,8 @@ class _Matcher:
             users = self.users[site.source]
             if site.conv is not None and all(user and self._only_reads(user, site.source) for user in users):
                 site.forks = any(user and runs_at[user] > self.place[site.last] for user in users)
+                earlier = [user for user in users if user and runs_at[user] <= self.place[site.last]]
+                site.sole_reader = earlier == site.nodes[:1]
 
     @staticmethod
     def _only_reads(user: Node, value: Node) -> bool:

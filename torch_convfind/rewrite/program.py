@@ -5,6 +5,7 @@ Under torch.compile, Dynamo traces `run`, to which the program is a constant.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,8 +23,14 @@ from .wrapping import FUSED, Method, diverted
 
 Values = list[Any]
 """Each node's result, at its place."""
-Enter = Callable[[Method, nn.Module, Any], Any]
-"""Runs a fused block's `forward` on one value. That and the result may be `Turned`."""
+Enter = Callable[[Method, nn.Module, Any, bool], Any]
+"""Runs a fused block's `forward` on one value, with `Program.run`'s `unseen`. That and the result may be `Turned`."""
+
+
+class _Unseen(NamedTuple):
+    """A nested program's result that comes straight from a site. Nothing else has a reference to it."""
+
+    value: Any
 
 
 class _Operator(NamedTuple):
@@ -34,8 +41,7 @@ class _Operator(NamedTuple):
     residual: int | None
     last: int
     frozen: bool
-    extras: Extras
-    turned_extras: Extras
+    extras: tuple[tuple[Extras, Extras], ...]  # by whether the input is turned, and whether it is unseen
 
 
 class _Step(NamedTuple):
@@ -46,6 +52,7 @@ class _Step(NamedTuple):
     before_add: _Operator | None = None
     passed_on: bool = False  # its result goes to a call that can take a turned value
     returned: bool = False
+    takes: int | None = None  # the place of its input, if it is that value's sole reader
 
 
 class Program:
@@ -67,6 +74,7 @@ class Program:
         site_of = {node: site for site in self.sites for node in site.nodes}
         takers = {*filter(turning.is_blind, nodes), *blocks, *site_of}
         taken, returned = {used for node in takers for used in node.inputs()}, set(leaves(graph.result, Node))
+        uses = Counter([*returned, *(used for node in nodes for used in node.inputs())])
         self._steps: list[_Step] = []
         needed = set(returned)
         for node in reversed(nodes):
@@ -76,49 +84,73 @@ class Program:
             used = {site.source, site.residual or site.source, node} if site else {*node.inputs(), node}
             dead = tuple(one.place for one in used - needed)
             operators = self._operator(site), self._operator(site and site.before_add)
-            self._steps.insert(0, _Step(node, dead, blocks.get(node), *operators, node in taken, node in returned))
+            is_sole = site.sole_reader if site else node in blocks and uses[node.args[0]] == 1
+            takes = (site.source if site else node.args[0]).place if is_sole else None
+            step = _Step(node, dead, blocks.get(node), *operators, node in taken, node in returned, takes)
+            self._steps.insert(0, step)
             needed |= used
 
     def _operator(self, site: Site | None) -> _Operator | None:
         if site is None:
             return None
         places = site.source.place, site.residual.place if site.residual else None, site.last.place
-        extras = site.extras()
-        return _Operator(site, *places, site.norm in self._frozen, extras, extras._replace(channels_last=True))
+        plain = site.extras()
+        extras = [(one, one._replace(sole_reader=True)) for one in (plain, plain._replace(channels_last=True))]
+        return _Operator(site, *places, site.norm in self._frozen, tuple(extras))
 
-    def run(self, modules: list[Any], inputs: list[Any], enter: Enter, nested: bool) -> Any:
-        """If `nested`, the caller is another program, and a result that is one tensor may be `Turned`."""
-        values = [*inputs, *self._unknown]
-        for node, dead, block, whole, before_add, passed_on, returned in self._steps:
+    def run(self, modules: list[Any], inputs: list[Any], enter: Enter, nested: bool, unseen: bool = False) -> Any:
+        """If `nested`, the caller is another program, and a result that is one tensor may be `Turned` or `_Unseen`.
+
+        `unseen` says that the one input was such a result, and that the caller shows it to nothing else.
+        """
+        values: Values = [*inputs, *self._unknown]
+        latest = 0  # the place of the value that `unseen` is about
+        for node, dead, block, whole, before_add, passed_on, returned, takes in self._steps:
+            unseen, latest = unseen and takes == latest, node.place
             if whole is not None:
-                self._run_site(whole, before_add, modules, values, passed_on or (nested and returned))
+                unseen = self._run_site(whole, before_add, modules, values, passed_on or (nested and returned), unseen)
             elif block is not None:
-                values[node.place] = enter(block, modules[node.target], values[node.args[0].place])
+                values[latest] = enter(block, modules[node.target], values[node.args[0].place], unseen)
+                if unseen := type(values[latest]) is _Unseen:
+                    values[latest] = values[latest].value
             else:
-                values[node.place] = self._call(node, modules, values)
+                values[latest], unseen = self._call(node, modules, values), False
             for place in dead:
                 values[place] = None
         result = self.graph.result
         if type(result) is Node:
+            if nested and unseen and result.place == latest:
+                return _Unseen(values[latest])
             return values[result.place] if nested else restored(values[result.place])
         return mapped(_resolved(result, modules, values), restored)
 
     def _run_site(
-        self, whole: _Operator, head: _Operator | None, modules: list[Any], values: Values, passed_on: bool
-    ) -> None:
-        """The whole site fused; failing that, what comes before its add; and the remaining calls one by one."""
+        self,
+        whole: _Operator,
+        head: _Operator | None,
+        modules: list[Any],
+        values: Values,
+        passed_on: bool,
+        unseen: bool,
+    ) -> bool:
+        """The whole site fused; failing that, what comes before its add; and the remaining calls one by one.
+
+        Returns whether the result is unseen, which only eager mode keeps track of.
+        """
         site = whole.site
-        reason = _run_fused(whole, modules, values, passed_on, site.fallback is None)
+        reason = _run_fused(whole, modules, values, passed_on, site.fallback is None, unseen)
         ran = None
         if reason is not None:
-            if head is not None and _run_fused(head, modules, values, True, True) is None:
+            if head is not None and _run_fused(head, modules, values, True, True, False) is None:
                 ran = head.site
             for step in range(0 if ran is None else len(ran.nodes), len(site.nodes)):
                 values[site.nodes[step].place] = self._call(site.nodes[step], modules, values)
                 if step:
                     values[site.nodes[step - 1].place] = None
-        if not torch.compiler.is_dynamo_compiling():
-            site.fallback, site.ran = reason, ran
+        if torch.compiler.is_dynamo_compiling():
+            return False
+        site.fallback, site.ran = reason, ran
+        return reason is None
 
     def _call(self, node: Node, modules: list[Any], values: Values) -> Any:
         function, (args, kwargs) = node.target, _resolved((node.args, node.kwargs), modules, values)
@@ -130,9 +162,11 @@ class Program:
         return turning.call(function, args, kwargs, self._blind[node.place])
 
 
-def _run_fused(operator: _Operator, modules: list[Any], values: Values, passed_on: bool, may_turn: bool) -> str | None:
+def _run_fused(
+    operator: _Operator, modules: list[Any], values: Values, passed_on: bool, may_turn: bool, unseen: bool
+) -> str | None:
     """Returns why it could not, if so."""
-    site, source_at, residual_at, result_at, frozen, extras, turned_extras = operator
+    site, source_at, residual_at, result_at, frozen, kinds = operator
     conv = None if site.conv is None else modules[site.conv]
     norm = None if site.norm is None else modules[site.norm]
     source, residual = values[source_at], None if residual_at is None else values[residual_at]
@@ -141,9 +175,10 @@ def _run_fused(operator: _Operator, modules: list[Any], values: Values, passed_o
     turns = type(source) is Turned or (passed_on and type(source) is Tensor and source.is_contiguous())
     turns = turns and may_turn and _can_turn(conv, source, residual)
     if turns:
-        source, residual, extras = turning.turned(source), turning.turned(residual), turned_extras
+        source, residual = turning.turned(source), turning.turned(residual)
     elif type(source) is Turned or type(residual) is Turned:
         source, residual = restored(source), restored(residual)
+    extras = kinds[turns][unseen]
     try:
         output, forked, pooled_apart = run_modules(source, conv, norm, frozen, residual, site.activation, extras)
     except Unfit as unfit:

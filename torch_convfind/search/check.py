@@ -11,6 +11,7 @@ import torch
 from ..core.problem import Operand, Problem
 from ..core.view import View
 from ..runtime.executable import Executable
+from . import summaries
 from .reference import chunks, reference
 
 _GUARD_BYTES = 4096
@@ -49,6 +50,8 @@ def seeded_inputs(
         flat = memory.bytes.view(operand.dtype)
         if name == "variance":
             flat.uniform_(0.5, 1.5, generator=generator)
+        elif name == "mask":
+            flat.random_(256, generator=generator)
         elif exact:
             flat.random_(2, generator=generator).mul_(2).sub_(1)
         else:
@@ -87,7 +90,7 @@ class Trial:
 
     def check(self, executable: Executable) -> float:
         """The largest excess error as a fraction of what is allowed. Raises WrongResult beyond that."""
-        output, *statistics = self.run(executable)
+        output, *others = self.run(executable)
         eps = torch.finfo(self.problem.dtype).eps
         allowed = self._allowed + executable.plan.roundings * eps * self._reference.peak
         worst = 0.0
@@ -101,8 +104,8 @@ class Trial:
                     f"not {float(self._reference.values[index]):.6g}"
                 )
             worst = max(worst, largest)
-        if statistics:
-            _check_statistics(output, statistics[0])
+        if others and (fault := summaries.fault(self.problem, self.inputs, output, *others)):
+            raise WrongResult(fault)
         return worst and worst / allowed
 
 
@@ -117,18 +120,6 @@ def _half_unit(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     info = torch.finfo(dtype)
     integer, exponent_bits = (torch.int32, 0x7F8 << 20) if values.itemsize == 4 else (torch.int64, 0x7FF << 52)
     return (values.view(integer) & exponent_bits).view(values.dtype).clamp_(min=info.tiny).mul_(info.eps / 2)
-
-
-def _check_statistics(output: torch.Tensor, statistics: torch.Tensor) -> None:
-    axes, count = (0, *range(2, output.dim())), output.numel() // output.shape[1]
-    parts = [output[box] for box in chunks(output.shape, output.device)]
-    mean = torch.stack([chunk.sum(axes, dtype=torch.float64) for chunk in parts]).sum(0) / count
-    power = torch.stack([chunk.double().square().sum(axes) for chunk in parts]).sum(0) / count
-    variance = power - mean**2
-    mean_holds = (statistics[0] - mean).abs() <= 1e-4 * power.sqrt()
-    variance_holds = (statistics[1] - variance).abs() <= 1e-3 * variance + 1e-6 * power
-    if len(wrong := (~(mean_holds & variance_holds)).nonzero()):
-        raise WrongResult(f"the statistics of channel {int(wrong[0])} do not describe the output")
 
 
 def trials(problem: Problem, device: torch.device, seed: int = 0, deadline: float = math.inf) -> Iterator[Trial]:

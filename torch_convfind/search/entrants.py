@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ..algorithms import registry
+from ..algorithms.adapters.relayed import for_problem
 from ..algorithms.registry import Candidate
 from ..core.device import Device
 from ..core.policy import Policy
@@ -82,7 +83,8 @@ def _admitted(name: str, problem: Problem, device: Device, policy: Policy) -> tu
         return [], "using() leaves it out"
     if reason := registry.declines(name, problem, device):
         return [], reason
-    wanted = math.inf if policy.tuning and policy.tuning.search else registry.get_solver(name).shortlist
+    solver = for_problem(registry.get_solver(name), problem)
+    wanted = math.inf if policy.tuning and policy.tuning.search else solver.shortlist
     admitted, faults = [], []
     for candidate in itertools.islice(registry.candidates(name, problem, device), _MOST_CONFIGS):
         if fault := _fault(candidate, policy):

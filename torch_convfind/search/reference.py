@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..core.epilogue import ACTIVATIONS
+from ..core.epilogue import ACTIVATIONS, unpacked
 from ..core.problem import Problem
 from .deadline import seconds_until
 
@@ -141,6 +141,8 @@ def reference(problem: Problem, inputs: Mapping[str, torch.Tensor], deadline: fl
         for kind, args in problem.epilogue:
             step = _EXACT_ACTIVATIONS[kind](step, *args) if kind in ACTIVATIONS else step
         values[box] = step.movedim(-1, 1)
+    if problem.has("gate"):
+        values.masked_fill_(~unpacked(inputs["mask"], problem.output_view), 0)
     if unknown == "w":
         values.copy_(w)
         squares, peak = w.square().sum(), w.abs().max()

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from ..algorithms import registry
+from ..algorithms.adapters.relayed import for_problem
 from ..algorithms.registry import Candidate
 from ..core.problem import Problem
 from ..core.solver import Config
@@ -63,7 +64,7 @@ def _work(job: Job, connection: Connection) -> list[Result]:
     for number, (name, config) in enumerate(job.candidates):
         try:
             solver = pickle.loads(job.plugins[name]) if name in job.plugins else registry.get_solver(name)
-            candidate = Candidate(solver, config, job.problem, device)
+            candidate = Candidate(for_problem(solver, job.problem), config, job.problem, device)
             _ = candidate.fingerprint
             candidates[number] = candidate
         except Exception as error:

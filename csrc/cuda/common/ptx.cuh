@@ -14,6 +14,8 @@ DEVICE u8* shared_memory() {
 }
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Starts a copy of 4, 8 or 16 aligned bytes into shared memory. Unless `real`, it reads nothing and writes zeros.
 template <int Bytes>
 DEVICE void copy_async(u32 to, const void* from, bool real = true) {

@@ -7,6 +7,7 @@
 
 #include "common/epilogue.cuh"
 #include "common/pipeline_sm90.cuh"
+#include "common/relay.cuh"
 
 namespace convfind {
 
@@ -18,6 +19,10 @@ struct HaloSm90 {
   static constexpr bool FORWARD = Config::DIRECTION == FWD;
   static constexpr int ROWS = Config::ROWS, R = Config::R, S = Config::S, TAPS = R * S;
   using Registers = RegisterSplit<2, 4 * ROWS>;
+  // The residual, or `raw`, is loaded into the buffer where the tile will be staged.
+  static constexpr bool RELAYS = Config::HAS_NORM_GRADIENT, LOADS_BESIDE = Fused::HAS_RESIDUAL || RELAYS;
+  static_assert(!(Fused::HAS_RESIDUAL && RELAYS) && !Config::HAS_GATE && !Config::WRITES_MASK, "it has one buffer");
+  using Channel = select<RELAYS, NormGradient<Config>, Affine<float>>;
 
   // Shared memory
   static constexpr int PITCH = (8 + (S - 1) * Config::DILATION_W) * ROW_BYTES;
@@ -25,15 +30,16 @@ struct HaloSm90 {
                        STAGE_BYTES = (HALO_BYTES + 1023) / 1024 * 1024;
   static constexpr int TILE_BYTES = 8 * ROWS * ROW_BYTES;
   static constexpr int STAGES_AT = TAPS * BOX_BYTES, OUTPUT_AT = STAGES_AT + Config::STAGES * STAGE_BYTES;
-  static constexpr int RING_AT = OUTPUT_AT + 2 * TILE_BYTES, RESIDUAL_BARRIERS_AT = RING_AT + Stages::BYTES;
-  static_assert(RESIDUAL_BARRIERS_AT + 16 == Config::SHARED_BYTES, "the plan sizes shared memory differently");
+  static constexpr int RING_AT = OUTPUT_AT + 2 * TILE_BYTES, BESIDE_BARRIERS_AT = RING_AT + Stages::BYTES;
+  static_assert(BESIDE_BARRIERS_AT + 16 == Config::SHARED_BYTES, "the plan sizes shared memory differently");
 
   struct Params {
-    TensorMap source, filter, out, residual;
+    TensorMap source, filter, out, beside;
     u32 channels, height, width;  // of the output
     u32 channel_blocks, bands, strips, tiles;
     int origin_h, origin_w;  // where the halo starts, from its tile
     EpilogueParams epilogue;
+    RelayParams relay;
   };
 
   struct Tile {
@@ -51,7 +57,7 @@ struct HaloSm90 {
     if (threadIdx.x == 0) {
       prefetch_map(p.source), prefetch_map(p.filter);
       ring.initialise(4);
-      init_barrier(shared + RESIDUAL_BARRIERS_AT, 1), init_barrier(shared + RESIDUAL_BARRIERS_AT + 8, 1);
+      init_barrier(shared + BESIDE_BARRIERS_AT, 1), init_barrier(shared + BESIDE_BARRIERS_AT + 8, 1);
       fence_async_proxy();
     }
     __syncthreads();
@@ -79,11 +85,16 @@ struct HaloSm90 {
     const int consumer = warp / 4, lane = threadIdx.x % 32;
     const bool leader = threadIdx.x % 128 == 0;
     const u32 staged = shared + OUTPUT_AT + consumer * TILE_BYTES,
-              residual_barrier = shared + RESIDUAL_BARRIERS_AT + 8 * consumer;
+              beside_barrier = shared + BESIDE_BARRIERS_AT + 8 * consumer;
     const u32 own_channel = channel + warp % 4 * 16 + lane / 4;  // and the one 8 after it
-    Affine<float> affines[2];
-    UNROLLED (int half = 0; half < 2; ++half)
-      affines[half] = Fused::channel(p.epilogue, min(own_channel + 8 * half, p.channels - 1));
+    Channel own[2];
+    UNROLLED (int half = 0; half < 2; ++half) {
+      const u32 c = min(own_channel + 8 * half, p.channels - 1);
+      if constexpr (RELAYS)
+        own[half] = Channel::of(p.relay, c, p.channels);
+      else
+        own[half] = Fused::channel(p.epilogue, c);
+    }
     float2 moments[2] = {};
     const Turns turns{consumer};
     turns.begin();
@@ -92,10 +103,10 @@ struct HaloSm90 {
     float sums[4 * ROWS];
     for (u32 index = first + consumer * stride, lap = 0; index < p.tiles; index += 2 * stride, lap ^= 1, ring.skip(2)) {
       const Tile tile(p, index);
-      if (Fused::HAS_RESIDUAL && leader) {
+      if (LOADS_BESIDE && leader) {
         await_stores<0>();
-        arrive_expecting(residual_barrier, TILE_BYTES);
-        load_box(staged, p.residual, residual_barrier, channel, tile.w, tile.h, tile.n);
+        arrive_expecting(beside_barrier, TILE_BYTES);
+        load_box(staged, p.beside, beside_barrier, channel, tile.w, tile.h, tile.n);
       }
       turns.await();
       ring.await_full();
@@ -105,13 +116,13 @@ struct HaloSm90 {
       pin_registers(sums);
       ring.release(ring.stage);
 
-      if constexpr (Fused::HAS_RESIDUAL) {
-        await_barrier(residual_barrier, lap);
+      if constexpr (LOADS_BESIDE) {
+        await_barrier(beside_barrier, lap);
       } else {
         if (leader) await_stores<0>();
         sync_threads(3 + consumer, 128);
       }
-      stage(p, tile, sums, staged + swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2), affines, moments);
+      stage(p, tile, sums, staged + swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2), own, moments);
       fence_async_proxy();
       sync_threads(3 + consumer, 128);
       if (leader) {
@@ -121,7 +132,7 @@ struct HaloSm90 {
     }
     if (leader) await_stores<0>();
 
-    if constexpr (Fused::HAS_STATISTICS) {
+    if constexpr (Fused::HAS_STATISTICS || RELAYS) {
       UNROLLED (int half = 0; half < 2; ++half) {
         float2 total = moments[half];
         UNROLLED (int apart = 1; apart < 4; apart *= 2)
@@ -146,19 +157,26 @@ struct HaloSm90 {
 
   // A thread has two channels of two adjacent columns in each row. `address` is its row for stmatrix.
   static DEVICE void stage(const Params& p, const Tile& tile, const float (&sums)[4 * ROWS], u32 address,
-                           const Affine<float> (&affines)[2], float2 (&moments)[2]) {
+                           const Channel (&channels)[2], float2 (&moments)[2]) {
     const u32 column = tile.w + threadIdx.x % 4 * 2;
     const u32 inside = (column < p.width ? 0xffffu : 0) | (column + 1 < p.width ? 0xffff0000u : 0);
     float2 own[2] = {};
     UNROLLED (int row = 0; row < ROWS; row += 2) {
       u32 pairs[4] = {};
-      if constexpr (Fused::HAS_RESIDUAL) load_matrices<true>(pairs, address + row * 8 * ROW_BYTES);
+      if constexpr (LOADS_BESIDE) load_matrices<true>(pairs, address + row * 8 * ROW_BYTES);
       UNROLLED (int i = 0; i < 4; ++i) {
-        const float2 residual = unpack<T>(pairs[i]);
-        pairs[i] = pack<T>(Fused::apply(p.epilogue, sums[4 * row + 2 * i], affines[i % 2], residual.x),
-                           Fused::apply(p.epilogue, sums[4 * row + 2 * i + 1], affines[i % 2], residual.y));
+        const float2 beside = unpack<T>(pairs[i]), sum = {sums[4 * row + 2 * i], sums[4 * row + 2 * i + 1]};
+        const Channel channel = channels[i % 2];
+        if constexpr (RELAYS)
+          pairs[i] = pack<T>(sum.x, sum.y);
+        else
+          pairs[i] = pack<T>(Fused::apply(p.epilogue, sum.x, channel, beside.x),
+                             Fused::apply(p.epilogue, sum.y, channel, beside.y));
         const float2 v = unpack<T>(pairs[i] & (tile.h + row + i / 2 < p.height ? inside : 0));
-        own[i % 2] = {own[i % 2].x + v.x + v.y, own[i % 2].y + v.x * v.x + v.y * v.y};
+        if constexpr (RELAYS)
+          channel.add(p.relay, own[i % 2], v.x, beside.x), channel.add(p.relay, own[i % 2], v.y, beside.y);
+        else
+          own[i % 2] = {own[i % 2].x + v.x + v.y, own[i % 2].y + v.x * v.x + v.y * v.y};
       }
       store_matrices<true>(address + row * 8 * ROW_BYTES, pairs);
     }

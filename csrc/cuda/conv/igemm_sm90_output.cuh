@@ -2,12 +2,13 @@
 //
 // A piece goes from registers to a swizzled buffer, and from there to memory by TMA, or with SCATTER (the phases of
 // strided backward-data) by 16-byte stores. A residual is copied into the same buffers while the tile is multiplied.
-// With a bias, BatchNorm or statistics, the plan keeps each block to one run of output channels.
+// With a bias, BatchNorm or sums over pixels, the plan keeps each block to one run of output channels.
 #pragma once
 
 #include "common/bits.cuh"
 #include "common/epilogue.cuh"
 #include "common/pipeline_sm90.cuh"
+#include "conv/igemm_sm90_relay.cuh"
 
 namespace convfind {
 
@@ -20,13 +21,18 @@ class IgemmOutput {
   using Moments = Packet<float2, PER_LANE>;
   static constexpr int WARPS = 4 * Config::CONSUMERS, PIECE_BYTES = 16 * ROW_BYTES, BUFFERS = Config::BUFFERS;
   static constexpr int AFFINE_AT = WARPS * BUFFERS * PIECE_BYTES, CONSUMER_BARRIER = 3;
-  static constexpr int MOMENTS_AT = AFFINE_AT + (Fused::HAS_AFFINE ? TILE_N * 8 : 0);
-  static constexpr bool SCATTER = Config::SCATTER;
+  static constexpr bool SCATTER = Config::SCATTER, HAS_GATE = Config::HAS_GATE, WRITES_MASK = Config::WRITES_MASK,
+                        NORM_GRADIENT = Config::HAS_NORM_GRADIENT, HAS_SUMS = Fused::HAS_STATISTICS || NORM_GRADIENT;
+  // No register is free until a piece has been staged.
+  static constexpr bool IS_CROWDED = Config::CONSUMERS == 3 && TILE_N == 256;
+  using Sums = PieceSums<Config, IS_CROWDED ? 8 : 16>;
+  using Norm = NormGradient<Config>;
+  static constexpr int MOMENTS_AT = AFFINE_AT + TILE_N * (Fused::HAS_AFFINE ? 8 : NORM_GRADIENT ? sizeof(Norm) : 0);
   static_assert(!Fused::HAS_RESIDUAL || BUFFERS == ROW_BLOCKS * CHUNKS, "a residual needs a buffer for every piece");
   static_assert(!(SCATTER && Fused::HAS_STATISTICS), "statistics count on the pixels of a tile being consecutive");
 
  public:
-  static constexpr int BYTES = MOMENTS_AT + (Fused::HAS_STATISTICS ? WARPS * TILE_N * 8 : 0);
+  static constexpr int BYTES = MOMENTS_AT + (HAS_SUMS ? WARPS * TILE_N * 8 : 0);
 
   // The pixels that tiles are cut from: those of the output, or of one phase.
   struct Grid {
@@ -40,16 +46,21 @@ class IgemmOutput {
     Grid grid;
     u32 channels, pixels, height, width, stride_h, stride_w;
     EpilogueParams epilogue;
+    RelayParams relay;
   };
 
   DEVICE IgemmOutput(const Params& params, u8* shared, int warp) : p_(params), shared_(shared), warp_(warp) {
-    if constexpr (Fused::HAS_STATISTICS) {
+    if constexpr (HAS_SUMS) {
       UNROLLED (int n = 0; n < CHUNKS; ++n) own_moments(n) = {};
     }
-    if constexpr (Fused::HAS_AFFINE) {
-      for (u32 i = threadIdx.x; i < TILE_N; i += 32 * WARPS)
-        reinterpret_cast<Affine<float>*>(shared + AFFINE_AT)[i] =
-            Fused::channel(p_.epilogue, min(own_column() + i, p_.channels - 1));
+    if constexpr (Fused::HAS_AFFINE || NORM_GRADIENT) {
+      for (u32 i = threadIdx.x; i < TILE_N; i += 32 * WARPS) {
+        const u32 channel = min(own_column() + i, p_.channels - 1);
+        if constexpr (NORM_GRADIENT)
+          reinterpret_cast<Norm*>(shared + AFFINE_AT)[i] = Norm::of(p_.relay, channel, p_.channels);
+        else
+          reinterpret_cast<Affine<float>*>(shared + AFFINE_AT)[i] = Fused::channel(p_.epilogue, channel);
+      }
       sync_threads(CONSUMER_BARRIER, 32 * WARPS);
     }
   }
@@ -57,7 +68,7 @@ class IgemmOutput {
   // `pixel` is the first of this warpgroup's rows.
   DEVICE void begin_tile(u32 pixel, u32 column, u32 phase_h, u32 phase_w) {
     pixel_ = pixel + warp_ % 4 * 16, column_ = column;
-    if constexpr (SCATTER || Fused::HAS_RESIDUAL) {
+    if constexpr (SCATTER || Fused::HAS_RESIDUAL || HAS_GATE || WRITES_MASK || NORM_GRADIENT) {
       UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
         offsets_[m] = offset_of(pixel_ + 64 * m + lane() % 16, phase_h, phase_w);
     }
@@ -71,6 +82,11 @@ class IgemmOutput {
           });
       commit_copies();
     }
+    UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
+      UNROLLED (int n = 0; n < CHUNKS; ++n) {
+        if constexpr (HAS_GATE) gates_[m][n] = PieceMask::load(p_.relay, place_of(m, n));
+        if constexpr (NORM_GRADIENT) Sums::prefetch(p_.relay, place_of(m, n));
+      }
   }
 
   // With `zero`, the sums are taken to be zero.
@@ -83,8 +99,12 @@ class IgemmOutput {
       UNROLLED (int n = 0; n < CHUNKS; ++n) {
         if (n > 0 && column_ + RUN * n >= p_.channels) continue;
         u8* piece = buffer(Fused::HAS_RESIDUAL ? m * CHUNKS + n : next_buffer_++ % BUFFERS);
+        Sums relayed;
+        PieceMask mask;
+        if constexpr (NORM_GRADIENT && !IS_CROWDED) relayed.load(p_.relay, place_of(m, n), 0);
+        if constexpr (HAS_GATE) mask.spread(gates_[m][n]);
         if constexpr (!Fused::HAS_RESIDUAL) await_buffers<BUFFERS - 1>();
-        stage(piece, &sums[m][RUN / 2 * n], n, zero);
+        stage(piece, &sums[m][RUN / 2 * n], n, zero, mask);
         if constexpr (SCATTER) {
           __syncwarp();
           for_each_vector(m, n, [&](u32 in_piece, int offset, bool real) {
@@ -101,6 +121,14 @@ class IgemmOutput {
         }
         if constexpr (Fused::HAS_STATISTICS)
           add_to_moments(piece, own_moments(n), int(p_.grid.pixels) - int(pixel_ + 64 * m));
+        if constexpr (WRITES_MASK) mask.store(p_.relay, place_of(m, n));
+        if constexpr (NORM_GRADIENT) {
+#pragma unroll 1
+          for (int row = 0; row < 16; row += IS_CROWDED ? 8 : 16) {
+            if constexpr (IS_CROWDED) relayed.load(p_.relay, place_of(m, n), row);
+            relayed.add(p_.relay, piece, reinterpret_cast<const Norm*>(shared_ + AFFINE_AT) + RUN * n, own_moments(n));
+          }
+        }
       }
   }
 
@@ -115,7 +143,7 @@ class IgemmOutput {
 
   DEVICE void finish() {
     await_buffers<0>();
-    if constexpr (Fused::HAS_STATISTICS) {
+    if constexpr (HAS_SUMS) {
       sync_threads(CONSUMER_BARRIER, 32 * WARPS);
       for (u32 i = threadIdx.x; i < TILE_N && own_column() + i < p_.channels; i += 32 * WARPS) {
         double sum = 0, squares = 0;
@@ -152,6 +180,7 @@ class IgemmOutput {
     return reinterpret_cast<Moments*>(shared_ + MOMENTS_AT)[(warp_ * CHUNKS + chunk) * 32 + lane()];
   }
   DEVICE u8* buffer(u32 index) const { return shared_ + (warp_ * BUFFERS + index) * PIECE_BYTES; }
+  DEVICE PiecePlace place_of(int m, int n) const { return {offsets_[m], column_ + RUN * n, p_.channels}; }
 
   // Waits until this warp may overwrite all but its `Pending` newest buffers.
   template <int Pending>
@@ -180,7 +209,7 @@ class IgemmOutput {
   }
 
   // Sums `2 i` and `2 i + 1` are two channels, from `8 (i / 2) + 2 (lane % 4)`, of pixel `8 (i % 2) + lane / 4`.
-  DEVICE void stage(u8* piece, const float* sums, int chunk, bool zero) const {
+  DEVICE void stage(u8* piece, const float* sums, int chunk, bool zero, PieceMask& mask) const {
     const auto* affines = reinterpret_cast<const float4*>(shared_ + AFFINE_AT) + RUN / 2 * chunk + lane() % 4;
     const auto finished = [&](int i, float2 residual) {
       const float4 affine = Fused::HAS_AFFINE ? affines[i / 2 * 4] : float4{};
@@ -201,6 +230,8 @@ class IgemmOutput {
         UNROLLED (int i = 0; i < 4; ++i) {
           const float2 pair = finished(4 * j + i, unpack<T>(pairs[i]));
           pairs[i] = pack<T>(pair.x, pair.y);
+          if constexpr (HAS_GATE) pairs[i] = mask.gated(4 * j + i, pairs[i]);
+          if constexpr (WRITES_MASK) mask.note(4 * j + i, pairs[i]);
         }
         store_matrices(row, pairs);
       }
@@ -235,6 +266,7 @@ class IgemmOutput {
   const int warp_;
   u32 pixel_, column_, next_buffer_ = 0;
   int offsets_[ROW_BLOCKS];
+  u32 gates_[ROW_BLOCKS][CHUNKS];
 };
 
 }  // namespace convfind

@@ -8,6 +8,8 @@ namespace convfind {
 inline u8* shared_memory() { return emulator::shared(0, 0, 1); }
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory(); }
 
+inline void prefetch_to_l2(const void*) {}
+
 template <int Bytes>
 void copy_async(u32 to, const void* from, bool real = true) {
   if (real && size_t(from) % Bytes) emulator::fail("a misaligned cp.async source");

@@ -8,7 +8,7 @@ from ...core.device import Device
 from ...core.plan import Constants, Kernel, Launch, Params, Plan, ceil_div
 from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
 from ...core.solver import Config, Solver
-from .. import epilogue
+from .. import epilogue, relay
 from ..passes import reduce
 from . import hopper
 from .hopper import BOX_BYTES, ROW_BYTES
@@ -69,7 +69,7 @@ def _plan(problem: Problem, device: Device, rows: int) -> Plan:
     shared = fixed + stages * (stage + hopper.STAGE_BARRIER_BYTES)
     channel_blocks, tiles = ceil_div(channels, 64), n * bands * strips
     teams = min(tiles, max(1, device.processors // channel_blocks))
-    constants = epilogue.constants(problem) | _constants(problem, rows)
+    constants = epilogue.constants(problem) | relay.constants(problem) | _constants(problem, rows)
     constants |= {
         "DIRECTION": DIRECTIONS.index(problem.direction),
         "R": problem.w.shape[2],
@@ -78,11 +78,12 @@ def _plan(problem: Problem, device: Device, rows: int) -> Plan:
         "STAGES": stages,
         "SHARED_BYTES": shared,
     }
+    beside = next((name for name in ("residual", "raw") if name in problem.inputs), problem.output)
     params: Params = {
         "source": hopper.patch_map(problem, walk.source, *_halo(problem, rows)),
         "filter": hopper.filter_map(problem, 64),
         "out": hopper.patch_map(problem, problem.output, rows, _WIDTH),
-        "residual": hopper.patch_map(problem, "residual" if problem.has("residual") else problem.output, rows, _WIDTH),
+        "beside": hopper.patch_map(problem, beside, rows, _WIDTH),
         "channels": channels,
         "height": height,
         "width": width,
@@ -93,16 +94,17 @@ def _plan(problem: Problem, device: Device, rows: int) -> Plan:
         "origin_h": walk.lower[0],
         "origin_w": walk.lower[1],
         "epilogue": epilogue.params(problem),
+        "relay": relay.params(problem),
     }
     name = f"halo_sm90_{problem.direction}_{DTYPE_NAMES[problem.dtype]}_{rows}x{_WIDTH}"
     kernel = Kernel(name, "conv/halo_sm90.cuh", "HaloSm90", constants, 384)
     launch = Launch(kernel, (teams * channel_blocks,), params, shared, dependent=True)
-    return Plan((launch,)) + reduce.finish_statistics(problem, 2 * teams)
+    return Plan((launch,)) + reduce.finish_statistics(problem, 2 * teams) + relay.finish(problem, device, 2 * teams)
 
 
 class HaloSm90(Solver):
     name = "halo_sm90"
-    adaptable = True
+    adaptable = relays = True
     shortlist = 3
 
     def declines(self, problem: Problem, device: Device) -> str | None:
@@ -115,6 +117,8 @@ class HaloSm90(Solver):
             return "its backward-weights takes only 3x3 filters"
         if problem.direction != "bwd_weights" and (c if problem.direction == "fwd" else k) > 64:
             return "it sums over at most 64 channels"
+        if problem.is_relay and [op.kind for op in problem.epilogue] != ["norm_gradient"]:
+            return "it relays only norm_gradient, and with no residual"
         return None if self.configs(problem, device) else "the filter and its halo do not fit in shared memory"
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:

@@ -12,7 +12,7 @@ from ...core.plan import Address, Int64, Kernel, Launch, Params, Plan, TensorMap
 from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
 from ...core.solver import Config, Solver
 from ...core.view import View
-from .. import epilogue
+from .. import epilogue, relay
 from ..passes import reduce
 from ..passes.transpose import transpose
 from . import hopper, igemm_sm90_weights
@@ -82,7 +82,7 @@ class _Tiling:
 
     @property
     def blocks(self) -> int:
-        keeps_columns = self.resident or self.has_affine or self.problem.has("statistics")
+        keeps_columns = self.resident or self.has_affine or epilogue.sums_channels(self.problem)
         unit = self.column_tiles if keeps_columns else 1
         return min(self.tiles, unit * max(1, self.device.processors // unit))
 
@@ -93,8 +93,9 @@ class _Tiling:
     def _fixed_bytes(self, buffers: int) -> int:
         filters = self.resident * self.steps * self.tile_n * ROW_BYTES
         warps = 4 * self.consumers
-        pairs_a_column = self.has_affine + warps * self.problem.has("statistics")
-        return filters + warps * buffers * _PIECE_BYTES + 8 * self.tile_n * pairs_a_column
+        a_column = 8 * self.has_affine + 12 * self.problem.has("norm_gradient")
+        a_column += 8 * warps * epilogue.sums_channels(self.problem)
+        return filters + warps * buffers * _PIECE_BYTES + self.tile_n * a_column
 
     def _stages_with(self, buffers: int) -> int:
         return hopper.stages_that_fit(self.device.shared_bytes - self._fixed_bytes(buffers), self.stage_bytes)
@@ -117,7 +118,8 @@ class _Tiling:
     @property
     def is_worthwhile(self) -> bool:
         channels = self.problem.output_view.shape[1]
-        if self.split and (self.shares < 2 or len(self.walk.phases) > 1 or self.problem.has("statistics")):
+        finishes_here = self.problem.has("statistics") or self.problem.is_relay
+        if self.split and (self.shares < 2 or len(self.walk.phases) > 1 or finishes_here):
             return False
         return self.stages >= 3 and self.tile_n < channels + 64
 
@@ -158,7 +160,8 @@ def _launch(tiling: _Tiling) -> Launch:
     listed = [phase for phase in walk.phases if phase.taps or problem.epilogue]
     taps = [tap for phase in listed for tap in phase.taps]
     firsts = [sum(len(phase.taps) for phase in listed[:index]) for index in range(len(listed))]
-    constants = epilogue.constants(problem) | {
+    constants = epilogue.constants(problem) | relay.constants(problem)
+    constants |= {
         "DIRECTION": DIRECTIONS.index(problem.direction),
         "CONSUMERS": tiling.consumers,
         "PINGPONG": bool(tiling.pingpong),
@@ -182,6 +185,7 @@ def _launch(tiling: _Tiling) -> Launch:
         "grid": (tiling.pixels, walk.height, walk.width, tiling.column_tiles, tiling.tiles),
         "sizes": (channels, n * height * width, height, width, stride_h, stride_w),
         "epilogue": epilogue.params(problem),
+        "relay": relay.params(problem),
     }
     params: Params = {
         "source": walk.map(problem, tiling.tile_m),
@@ -205,12 +209,14 @@ def _plan(tiling: _Tiling) -> Plan:
     if tiling.split:
         sums = _launch(replace(tiling, problem=replace(problem, epilogue=())))
         return first + Plan((sums,)) + reduce.finish_image(problem, tiling.shares)
-    return first + Plan((_launch(tiling),)) + reduce.finish_statistics(problem, tiling.blocks // tiling.column_tiles)
+    parts = tiling.blocks // tiling.column_tiles
+    finish = reduce.finish_statistics(problem, parts) + relay.finish(problem, tiling.device, parts)
+    return first + Plan((_launch(tiling),)) + finish
 
 
 class IgemmSm90(Solver):
     name = "igemm_sm90"
-    adaptable = True
+    adaptable = relays = True
     shortlist = 5
 
     def declines(self, problem: Problem, device: Device) -> str | None:
@@ -225,6 +231,8 @@ class IgemmSm90(Solver):
             return "no tap reaches the input"
         if len(walk.phases) > 1 and problem.has("statistics"):
             return "it computes no statistics in strided backward-data"
+        if (problem.has("mask") or problem.has("gate")) and problem.output_view.shape[1] % 32:
+            return "it moves a mask 32 channels at a time"
         return None
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:

@@ -22,6 +22,7 @@ _TOTALS_CHANNELS = 4
 FORWARD_INPUTS = ("x", "residual", "factors", "bias", "gamma", "beta", "mean", "variance", "statistics", "batches")
 # After `coefficients` comes what the slope needs: the residual, the mask or the output; or a pool's winners and places.
 BACKWARD_INPUTS = ("grad", "x", "factors", "coefficients", "kept", "places")
+RELAYED_INPUTS = ("grad", "x", "coefficients", "corrections")
 
 
 def statistics(tail: Tail, device: Device, source: str = "x") -> Plan:
@@ -30,9 +31,8 @@ def statistics(tail: Tail, device: Device, source: str = "x") -> Plan:
     params: dict[str, Value] = {"x": Address(source), "partial": Address("partial_sums"), "walk": walk.params}
     first = walk.step("batchnorm", "Statistics", tail, params, {}, _sum_bytes(tail, walk))
     stride = Int64(math.prod(tail.view.shape[2:]) if walk.planar else 1)
-    return _with_totals(
-        first, tail, walk, pivots=Address(source), statistics=Address("statistics"), pivot_stride=stride
-    )
+    totals = _totals(tail, walk, pivots=Address(source), statistics=Address("statistics"), pivot_stride=stride)
+    return Plan((first,)) + totals
 
 
 def forward_outputs(tail: Tail, device: Device) -> dict[str, Operand]:
@@ -68,13 +68,22 @@ def backward(tail: Tail, device: Device, parameters: bool) -> tuple[Plan, dict[s
     assert tail.slope is not None
     plan, outputs = Plan(()), backward_outputs(tail, parameters)
     if outputs.keys() - {"grad_x"} or tail.training:
-        plan = _gradient_sums(tail, device, outputs)
+        plan = gradient_sums(tail, device, outputs)
+    if tail.training:
+        plan += Plan((), {"corrections": 2 * tail.channels * tail.sum_dtype.itemsize})
     if tail.norm:
         plan += Plan((_input_gradient(tail, device, from_g="g" in outputs),))
     return plan, outputs
 
 
-def _gradient_sums(tail: Tail, device: Device, outputs: dict[str, Operand]) -> Plan:
+def relayed_backward(tail: Tail, device: Device) -> tuple[Plan, dict[str, Operand]]:
+    """What is left of `backward`, on `RELAYED_INPUTS`, once a backward-data has applied any mask and taken the sums."""
+    step = _input_gradient(tail, device, from_g=tail.slope is Slope.FROM_MASK)
+    return Plan((step,)).renamed({"g": "grad"}), {"grad_x": Operand(tail.view, tail.dtype)}
+
+
+def gradient_sums(tail: Tail, device: Device, outputs: dict[str, Operand]) -> Plan:
+    """Writes those of `backward_outputs` that are not `grad_x`, and in training `corrections`."""
     walk = Walk.over(tail.output_view, tail, device, REDUCING)
     correlates = tail.training or "grad_gamma" in outputs
     source, constants = _through_activation(tail, walk, "grad", "kept" if tail.pool else "x", tail.slope, correlates)
@@ -84,10 +93,14 @@ def _gradient_sums(tail: Tail, device: Device, outputs: dict[str, Operand]) -> P
     first = walk.step("batchnorm", "GradientSums", tail, params, constants, _sum_bytes(tail, walk))
     corrections = Address("corrections") if tail.training else None
     coefficients = Address("coefficients") if correlates else None
-    plan = _with_totals(first, tail, walk, coefficients=coefficients, corrections=corrections, **wanted)
-    if not tail.training:
-        return plan if any(wanted.values()) else Plan((first,), plan.scratch)
-    return plan + Plan((), {"corrections": 2 * tail.channels * tail.sum_dtype.itemsize})
+    totals = _totals(tail, walk, coefficients=coefficients, corrections=corrections, **wanted)
+    return Plan((first,)) + (totals if tail.training or any(wanted.values()) else Plan((), totals.scratch))
+
+
+def gradient_totals(tail: Tail, device: Device, partial: str, parts: int) -> Plan:
+    """Ends `gradient_sums` in training, for another kernel that has left its sums in the scratch `partial`."""
+    wanted = {name: Address(name) for name in ("coefficients", "corrections", "grad_gamma", "grad_beta")}
+    return _totals(tail, Walk.over(tail.view, tail, device, REDUCING), (partial, parts), **wanted)
 
 
 def _input_gradient(tail: Tail, device: Device, from_g: bool) -> Step:
@@ -133,11 +146,11 @@ def _sum_bytes(tail: Tail, walk: Walk) -> int:
     return (1 if walk.planar else walk.width) * (THREADS + 1) * 2 * tail.sum_dtype.itemsize
 
 
-def _with_totals(first: Step, tail: Tail, walk: Walk, **wanted: Value) -> Plan:
+def _totals(tail: Tail, walk: Walk, source: tuple[str, int] | None = None, /, **wanted: Value) -> Plan:
     pointers = ("pivots", "statistics", "coefficients", "grad_gamma", "grad_beta", "corrections")
-    parts = walk.params["parts"]
+    partial, parts = source or ("partial_sums", walk.params["parts"])
     params = {
-        "partial": Address("partial_sums"),
+        "partial": Address(partial),
         **dict.fromkeys(pointers),
         "pivot_stride": Int64(0),
         "reciprocal_count": Float64(1 / tail.count),
@@ -146,4 +159,4 @@ def _with_totals(first: Step, tail: Tail, walk: Walk, **wanted: Value) -> Plan:
     } | wanted
     shared_bytes, blocks = THREADS // 32 * _TOTALS_CHANNELS * 16, ceil_div(tail.channels, _TOTALS_CHANNELS)
     totals = walk.step("batchnorm", "Totals", tail, params, {"NormT": tail.norm_dtype}, shared_bytes, blocks)
-    return Plan((first, totals), {"partial_sums": parts * tail.channels * 2 * tail.sum_dtype.itemsize})
+    return Plan((totals,), {partial: parts * tail.channels * 2 * tail.sum_dtype.itemsize})

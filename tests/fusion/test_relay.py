@@ -1,0 +1,158 @@
+"""One site's backward-data begins the backward of the site before it: on a GPU, or else in the emulator."""
+
+import contextlib
+import copy
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchvision.models.resnet import Bottleneck
+
+import torch_convfind as cf
+from torch_convfind.algorithms import registry
+from torch_convfind.algorithms.passes import expansion
+from torch_convfind.core.epilogue import RELAYS
+from torch_convfind.core.problem import Problem
+from torch_convfind.dispatch.cache import choose
+from torch_convfind.ops import eligibility, relay
+from torch_convfind.ops.tail import Passes
+from torch_convfind.runtime.executable import Executable
+
+from ..harness import HAS_GPU
+from .compare import twins
+
+
+def emulated_choice(direction, geometry, epilogue, inputs, like, scope):
+    """The CPU has no such problems, so this is what a GPU's dispatcher might choose."""
+    if not any(op.kind in RELAYS for op in epilogue):
+        return choose(direction, geometry, epilogue, inputs, like, scope)
+    options = {"direction": direction, "device": "cuda", "dtype": like.dtype, "channels_last": True}
+    problem = Problem.create(like.shape, inputs[0].shape, **geometry._asdict(), epilogue=epilogue, **options)
+    device, gpu = eligibility.target(like.device)
+    plan = next(one for one in registry.candidates("igemm_sm90", problem, device) if one.config["tile_m"] == 64).plan
+    run = Executable(plan, list(problem.inputs), problem.outputs, like.device, "test", gpu).run
+    w = inputs[0]
+    assert w.permute(0, 2, 3, 1).is_contiguous()
+    return types.SimpleNamespace(run=run, interim=True)
+
+
+@pytest.fixture
+def begun(kernels, monkeypatch):
+    """For each plain backward of a site, latest first: whether its output's reader had begun it."""
+    if not HAS_GPU:
+        monkeypatch.setattr(relay, "choose", emulated_choice)
+    seen, options = [], relay.Options
+    monkeypatch.setattr(relay, "Options", lambda *args: seen.append(args[1]) or options(*args))
+    with cf.using("igemm_sm90") if HAS_GPU else contextlib.nullcontext():
+        yield seen
+
+
+def stage(device):
+    model = nn.Sequential(Bottleneck(128, 32), Bottleneck(128, 32))
+    return twins(model.to(device, memory_format=torch.channels_last).bfloat16().float())
+
+
+def gradients(model, run=lambda model, x: model(x), penalty=False):
+    generator, weight = torch.Generator().manual_seed(1), next(model.parameters())
+    x, grad = torch.randn(2, 3, 7, 6, 128, generator=generator).bfloat16().permute(0, 1, 4, 2, 3).to(weight.device)
+    x = (x.double() if weight.dtype is torch.float64 else x).requires_grad_()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        out = run(model, x)
+    loss = (out * grad).sum()
+    if penalty:
+        loss = loss + torch.autograd.grad(loss, model[1].conv1.weight, create_graph=True)[0].square().sum() / 100
+    return [one.double() for one in torch.autograd.grad(loss, [x, *model.parameters()])]
+
+
+def assert_as_accurate(stock, fused, **options):
+    exact = gradients(copy.deepcopy(stock).double(), **options)
+    errors = [
+        torch.stack([(one - right).norm() / right.norm() for one, right in zip(found, exact, strict=True)])
+        for found in (gradients(fused, **options), gradients(stock, **options))
+    ]
+    assert errors[0].mean() <= 1.5 * errors[1].mean()
+    assert errors[0].max() <= 2 * errors[1].max()
+
+
+@pytest.mark.parametrize("widens", [False, True])
+def test_every_site_but_the_last_is_begun_and_nothing_changes(kernels, begun, monkeypatch, widens):
+    monkeypatch.setattr(expansion, "pays", lambda channels, y, device: widens and y.shape[1] > channels)
+    stock, fused = stage(kernels)
+    assert_as_accurate(stock, fused)
+    replayed = gradients(fused)
+    assert begun == [False, True, True, True, True, True] * 2
+
+    monkeypatch.setattr(relay, "saving_hooks", lambda _: True)
+    for ours, apart in zip(replayed, gradients(fused), strict=True):
+        assert (ours - apart).norm() <= 1e-2 * apart.norm()
+    assert not any(begun[12:])
+
+
+def test_the_reduction_is_not_run_twice(kernels, begun, monkeypatch):
+    whole, backward = [], Passes.backward
+    monkeypatch.setattr(Passes, "backward", lambda *args: whole.append(1) or backward(*args))
+    gradients(stage(kernels)[1])
+    assert len(whole) == 1
+
+
+def test_a_hook_between_blocks_gets_the_true_gradient_and_can_change_it(kernels, begun):
+    seen = []
+
+    def tamper(grad):
+        seen.append(grad.clone())
+        grad.data.abs_()
+
+    stock, fused = stage(kernels)
+    for model in (stock, fused):
+        model[0].register_forward_hook(lambda module, inputs, out: out.register_hook(tamper) and None)
+    assert_as_accurate(stock, fused)
+    assert begun == [False, True, True, False, True, True]
+    assert (seen[1] == 0).float().mean() < 0.05
+
+
+def test_a_value_that_leaves_the_program_is_not_relayed(kernels, begun):
+    gradients(stage(kernels)[1], lambda model, x: model[1](model[0](x)))
+    assert begun == [False, True, True, False, True, True]
+
+
+def test_a_value_that_is_also_returned_is_not_relayed(kernels, begun):
+    class Pyramid(nn.Sequential):
+        def forward(self, x):
+            first = self.low(x)
+            return first, self.high(first)
+
+    model = Pyramid()
+    model.low, model.high = stage(kernels)[0]
+    gradients(cf.fuse(model), lambda model, x: sum(model(x)))
+    assert begun == [False, True, True, False, True, True]
+
+
+def test_a_gradient_that_is_joined_by_another_is_reduced_again(kernels, begun):
+    assert_as_accurate(*stage(kernels), penalty=True)
+    assert not begun[3], "the first block's output also got a gradient from the penalty"
+
+
+def test_under_checkpointing_nothing_is_unpacked_twice(kernels, begun):
+    assert_as_accurate(*stage(kernels), run=lambda model, x: checkpoint(model, x, use_reentrant=False))
+    assert begun == [False] * 6
+
+
+def test_a_partial_backward_leaves_nothing_for_the_next(kernels, begun):
+    def run(model, x):
+        out = model(x)
+        torch.autograd.grad(out.sum(), model[1].conv2.weight, retain_graph=True)
+        return out
+
+    assert_as_accurate(*stage(kernels), run=run)
+    assert begun == [False, True, False, True, True, True, True, True]
+
+
+def test_compiled_autograd_does_without(kernels, begun):
+    _, fused = stage(kernels)
+    expected = gradients(fused)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        found = gradients(fused)
+    for ours, right in zip(found, expected, strict=True):
+        assert (ours - right).norm() <= 2e-2 * right.norm()

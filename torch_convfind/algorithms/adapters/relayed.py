@@ -1,0 +1,52 @@
+"""Gives every solver the relay operations as a pass, and lets a kernel that has them compete with that."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...core.device import Device
+from ...core.epilogue import RELAYS
+from ...core.plan import Plan
+from ...core.problem import Problem
+from ...core.solver import Config, Solver
+from .. import relay
+from .adapted import Adapted
+
+_IN_KERNEL = "relay"  # the config's entry that says so
+
+
+def without_relay(problem: Problem) -> Problem:
+    return replace(problem, epilogue=tuple(op for op in problem.epilogue if op.kind not in RELAYS))
+
+
+class Relayed(Solver):
+    def __init__(self, solver: Solver) -> None:
+        self._solver, bare = solver, solver.solver if isinstance(solver, Adapted) else solver
+        self._whole = bare if bare.relays else None
+        self.name, self.version = solver.name, solver.version
+        self.shortlist = solver.shortlist * (2 if self._whole else 1)
+
+    def declines(self, problem: Problem, device: Device) -> str | None:
+        return self._solver.declines(without_relay(problem), device)
+
+    def configs(self, problem: Problem, device: Device) -> Iterator[Config]:
+        whole = (
+            self._whole.configs(problem, device) if self._whole and not self._whole.declines(problem, device) else ()
+        )
+        in_kernel = ({**config, _IN_KERNEL: 1} for config in whole)
+        for pair in itertools.zip_longest(in_kernel, self._solver.configs(without_relay(problem), device)):
+            yield from (config for config in pair if config is not None)
+
+    def least_time_us(self, problem: Problem, device: Device) -> float:
+        return self._solver.least_time_us(without_relay(problem), device)
+
+    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        if self._whole and _IN_KERNEL in config:
+            return self._whole.plan(problem, device, {name: n for name, n in config.items() if name != _IN_KERNEL})
+        return self._solver.plan(without_relay(problem), device, config) + relay.separately(problem, device)
+
+
+def for_problem(solver: Solver, problem: Problem) -> Solver:
+    return Relayed(solver) if problem.is_relay and not isinstance(solver, Relayed) else solver

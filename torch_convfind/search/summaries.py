@@ -1,0 +1,65 @@
+"""Checks what an epilogue writes besides the output, against that output once it is known to be right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from ..core.epilogue import norm_activation, unpacked
+from ..core.problem import Problem
+from .reference import chunks
+
+# Of the value before the activation, and its arguments. Corners go as in torch.
+_SLOPES: dict[str, Callable[..., Tensor | int]] = {
+    "identity": lambda z: 1,
+    "relu": lambda z: z > 0,
+    "clamp": lambda z, low, high: (z > low) & (z < high),
+    "leaky_relu": lambda z, leak: torch.where(z > 0, 1, leak),
+    "silu": lambda z: z.sigmoid() * (1 + z * (-z).sigmoid()),
+}
+
+
+def fault(problem: Problem, inputs: Mapping[str, Tensor], output: Tensor, *others: Tensor) -> str | None:
+    """What is wrong with the problem's other outputs, if anything."""
+    if problem.has("mask"):
+        agrees = torch.equal(unpacked(others[0], problem.output_view), output != 0)
+        return None if agrees else "the mask does not describe the output"
+    if problem.has("statistics"):
+        what, holds = "statistics", _statistics_hold(output, *others)
+    else:
+        what, holds = "BatchNorm gradients", _norm_gradient_holds(problem, inputs, output, *others)
+    wrong = (~holds).nonzero()
+    return f"the {what} of channel {int(wrong[0])} do not describe the output" if len(wrong) else None
+
+
+def _statistics_hold(output: Tensor, statistics: Tensor) -> Tensor:
+    axes, count = (0, *range(2, output.dim())), output.numel() // output.shape[1]
+    parts = [output[box] for box in chunks(output.shape, output.device)]
+    mean = torch.stack([chunk.sum(axes, dtype=torch.float64) for chunk in parts]).sum(0) / count
+    power = torch.stack([chunk.double().square().sum(axes) for chunk in parts]).sum(0) / count
+    variance = power - mean**2
+    mean_holds = (statistics[0] - mean).abs() <= 1e-4 * power.sqrt()
+    return mean_holds & ((statistics[1] - variance).abs() <= 1e-3 * variance + 1e-6 * power)
+
+
+def _norm_gradient_holds(
+    problem: Problem, inputs: Mapping[str, Tensor], output: Tensor, corrections: Tensor, gamma: Tensor, beta: Tensor
+) -> Tensor:
+    """A sum may be off by 1e-4 of its terms' Euclidean norm, so one missing term shows among up to about 10^7."""
+    scale, shift, mean, inverse = inputs["coefficients"].double()
+    (kind, args), count = norm_activation(problem.epilogue[-1]), output.numel() // output.shape[1]
+    sums, squares = scale.new_zeros(2, 2, len(scale))
+    for box in chunks(output.shape, output.device):
+        grad, raw = (tensor[box].movedim(1, -1).flatten(0, -2).double() for tensor in (output, inputs["raw"]))
+        slopes = _SLOPES[kind]((raw * scale + shift).float(), *args)
+        for place, terms in enumerate((grad, grad * (raw - mean))):
+            sums[place] += (terms * slopes).sum(0)
+            squares[place] += terms.square().sum(0)
+    (first, second), (first_off, second_off) = sums, 1e-4 * squares.sqrt() + 1e-6 * sums.abs()
+    to_slope, to_offset = -scale * inverse**2 / count, -scale / count
+    slope, slope_off = to_slope * second, to_slope.abs() * second_off
+    expected = torch.stack([first, second * inverse, slope, to_offset * first - slope * mean])
+    allowed = [first_off, second_off * inverse.abs(), slope_off, to_offset.abs() * first_off + slope_off * mean.abs()]
+    return ((torch.stack([beta, gamma, *corrections]) - expected).abs() <= torch.stack(allowed)).all(0)
