@@ -1,6 +1,6 @@
 import pytest
 
-from torch_convfind.ops import copies, eligibility, fused
+from torch_convfind.ops import copies, deferral, eligibility, fused
 from torch_convfind.ops import tail as ops
 
 from ..emulator import EmulatedGpu
@@ -9,7 +9,7 @@ from ..harness import HAS_GPU
 
 def _forget():
     fused.routes.clear()
-    for cache in (ops._after_epilogue, copies._transposition, copies._cast, copies._turn):
+    for cache in (ops._after_epilogue, copies._transposition, copies._cast, copies._turn, deferral._pass):
         cache.cache_clear()
 
 

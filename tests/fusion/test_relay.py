@@ -1,79 +1,25 @@
 """One site's backward-data begins the backward of the site before it: on a GPU, or else in the emulator."""
 
-import contextlib
-import copy
-import types
-
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torchvision.models.resnet import Bottleneck
 
 import torch_convfind as cf
-from torch_convfind.algorithms import registry
 from torch_convfind.algorithms.passes import expansion
-from torch_convfind.core.epilogue import RELAYS
-from torch_convfind.core.problem import Problem
-from torch_convfind.dispatch.cache import choose
-from torch_convfind.ops import eligibility, relay
+from torch_convfind.ops import relay
 from torch_convfind.ops.tail import Passes
-from torch_convfind.runtime.executable import Executable
 
-from ..harness import HAS_GPU
-from .compare import twins
-
-
-def emulated_choice(direction, geometry, epilogue, inputs, like, scope):
-    """The CPU has no such problems, so this is what a GPU's dispatcher might choose."""
-    if not any(op.kind in RELAYS for op in epilogue):
-        return choose(direction, geometry, epilogue, inputs, like, scope)
-    options = {"direction": direction, "device": "cuda", "dtype": like.dtype, "channels_last": True}
-    problem = Problem.create(like.shape, inputs[0].shape, **geometry._asdict(), epilogue=epilogue, **options)
-    device, gpu = eligibility.target(like.device)
-    plan = next(one for one in registry.candidates("igemm_sm90", problem, device) if one.config["tile_m"] == 64).plan
-    run = Executable(plan, list(problem.inputs), problem.outputs, like.device, "test", gpu).run
-    w = inputs[0]
-    assert w.permute(0, 2, 3, 1).is_contiguous()
-    return types.SimpleNamespace(run=run, interim=True)
+from .neighbours import assert_as_accurate, gradients, on_hopper_kernels, stage
 
 
 @pytest.fixture
 def begun(kernels, monkeypatch):
     """For each plain backward of a site, latest first: whether its output's reader had begun it."""
-    if not HAS_GPU:
-        monkeypatch.setattr(relay, "choose", emulated_choice)
     seen, options = [], relay.Options
     monkeypatch.setattr(relay, "Options", lambda *args: seen.append(args[1]) or options(*args))
-    with cf.using("igemm_sm90") if HAS_GPU else contextlib.nullcontext():
+    with on_hopper_kernels(monkeypatch):
         yield seen
-
-
-def stage(device):
-    model = nn.Sequential(Bottleneck(128, 32), Bottleneck(128, 32))
-    return twins(model.to(device, memory_format=torch.channels_last).bfloat16().float())
-
-
-def gradients(model, run=lambda model, x: model(x), penalty=False):
-    generator, weight = torch.Generator().manual_seed(1), next(model.parameters())
-    x, grad = torch.randn(2, 3, 7, 6, 128, generator=generator).bfloat16().permute(0, 1, 4, 2, 3).to(weight.device)
-    x = (x.double() if weight.dtype is torch.float64 else x).requires_grad_()
-    with torch.autocast(x.device.type, torch.bfloat16):
-        out = run(model, x)
-    loss = (out * grad).sum()
-    if penalty:
-        loss = loss + torch.autograd.grad(loss, model[1].conv1.weight, create_graph=True)[0].square().sum() / 100
-    return [one.double() for one in torch.autograd.grad(loss, [x, *model.parameters()])]
-
-
-def assert_as_accurate(stock, fused, **options):
-    exact = gradients(copy.deepcopy(stock).double(), **options)
-    errors = [
-        torch.stack([(one - right).norm() / right.norm() for one, right in zip(found, exact, strict=True)])
-        for found in (gradients(fused, **options), gradients(stock, **options))
-    ]
-    assert errors[0].mean() <= 1.5 * errors[1].mean()
-    assert errors[0].max() <= 2 * errors[1].max()
 
 
 @pytest.mark.parametrize("widens", [False, True])

@@ -109,8 +109,6 @@ def _is_registered(solver: object) -> bool:
 
 
 def declines(name: str, problem: Problem, device: Device) -> str | None:
-    if problem.prologue:
-        return "no solver applies a prologue yet"
     return for_problem(_solvers[name], problem).declines(problem, device)
 
 

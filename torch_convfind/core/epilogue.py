@@ -29,10 +29,11 @@ ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
 }
 RELAYS = ("mask", "gate", "norm_gradient")
 """The operations with which backward-data begins the backward of the site that made its input."""
+PROLOGUE_ACTIVATIONS = ("identity", "relu", "clamp")
 NORM_ACTIVATIONS = ("identity", "relu", "clamp", "leaky_relu", "silu")
 _ARITY = {"clamp": 2, "leaky_relu": 1, "elu": 1, "softplus": 2, "batch_norm": 3, "norm_gradient": 3}
 _STAGES = {
-    **{"bias": 0, "batch_norm": 1, "residual": 2},
+    **{"bias": 0, "batch_norm": 1, "scale_shift": 1, "residual": 2},
     **dict.fromkeys((*ACTIVATIONS, "gate"), 3),
     **dict.fromkeys(("statistics", "mask", "norm_gradient"), 4),
 }
@@ -53,6 +54,9 @@ class Op(NamedTuple):
     | `mask` | writes `mask`, a bit an element in memory order | forward, after `relu`: set unless the output is zero |
     | `gate` | `mask` | zeroes the output where its bit is clear |
     | `norm_gradient` | `raw`, laid out as the output, and `coefficients` | see `norm_gradient()` |
+
+    A prologue is `scale_shift`, which applies the first two rows of `coefficients` to `raw`, and then any of `residual`
+    (whose operand is `shortcut`), one of `PROLOGUE_ACTIVATIONS` and `mask`. It fills the inputs `x` and `mask`.
     """
 
     kind: str
@@ -66,7 +70,7 @@ class Op(NamedTuple):
 
 Ops = tuple[Op, ...]
 BIAS, RESIDUAL, RELU, STATISTICS = Op("bias"), Op("residual"), Op("relu"), Op("statistics")
-MASK, GATE = Op("mask"), Op("gate")
+MASK, GATE, SCALE_SHIFT = Op("mask"), Op("gate"), Op("scale_shift")
 
 
 def batch_norm(eps: float, affine: bool = True, fp32: bool = True) -> Op:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 
-from .epilogue import GATE, RELAYS, RELU, Op, Ops, find_op, validate_ops
+from .epilogue import GATE, MASK, PROLOGUE_ACTIVATIONS, RELAYS, RELU, RESIDUAL, Op, Ops, find_op, validate_ops
 from .view import View
 
 Direction = Literal["fwd", "bwd_data", "bwd_weights"]
@@ -68,11 +68,15 @@ class Operand(NamedTuple):
     dtype: torch.dtype
 
 
+def _mask(image: View) -> Operand:
+    return Operand(View.dense((image.numel // 8,)), torch.uint8)
+
+
 @dataclass(frozen=True)
 class Problem:
     """One direction of a 1-D to 3-D convolution, with everything that decides which solver is fastest.
 
-    The epilogue applies to the output (`y` forward, `x` in backward-data) and the prologue to `x`.
+    The epilogue applies to the output (`y` forward, `x` in backward-data) and a forward prologue makes `x`.
     `aligned` says that every operand starts on a 16-byte boundary, and `tf32` that torch's flags allow TF32.
     """
 
@@ -103,18 +107,28 @@ class Problem:
             raise ValueError("the output must be contiguous or channels-last")
         if self.epilogue and self.direction == "bwd_weights":
             raise ValueError("backward-weights takes no epilogue")
+        if self.has("scale_shift"):
+            raise ValueError("scale_shift belongs in the prologue")
         if self.is_relay:
             self._validate_relay()
 
     def _validate_relay(self) -> None:
-        view, kinds = self.output_view, {op.kind for op in self.epilogue}
+        view, kinds = self.x if self.prologue else self.output_view, {op.kind for op in self.epilogue}
         plain = self.rank == 2 and not self.geometry.transposed and self.device == "cuda" and self.dtype.itemsize == 2
         if not (plain and self.aligned and view.is_channels_last and view.shape[1] % 8 == 0):
             raise ValueError(
-                f"{', '.join(RELAYS)} need a 16-bit, aligned, untransposed 2-D problem on a GPU, "
-                "whose output is channels-last with a multiple of 8 channels"
+                f"a prologue, {', '.join(RELAYS)} need a 16-bit, aligned, untransposed 2-D problem on a GPU, "
+                "and a channels-last image with a multiple of 8 channels"
             )
-        if "mask" in kinds:
+        if self.prologue:
+            first, *rest = (op.kind for op in self.prologue)
+            if first != "scale_shift" or not set(rest) <= {"residual", "mask", *PROLOGUE_ACTIVATIONS}:
+                raise ValueError("a prologue is scale_shift, and then any of residual, relu or clamp, and mask")
+            if self.direction != "fwd" or kinds.intersection(RELAYS):
+                raise ValueError("a prologue goes with a forward convolution that writes no mask of its own")
+            if "mask" in rest and not {"relu", "clamp"}.intersection(rest):
+                raise ValueError("a prologue's mask follows relu or clamp")
+        elif "mask" in kinds:
             if self.direction != "fwd" or RELU not in self.epilogue:
                 raise ValueError("mask follows a forward convolution's relu")
         elif self.direction != "bwd_data" or not kinds <= {"residual", *RELAYS}:
@@ -139,6 +153,7 @@ class Problem:
         dtype: torch.dtype = torch.float32,
         channels_last: bool = False,
         epilogue: Sequence[Op | str] = (),
+        prologue: Sequence[Op | str] = (),
         tf32: bool | None = None,
     ) -> Problem:
         """A problem on dense operands of the given shapes; by default on any GPU, with TF32 as torch's flags say."""
@@ -149,10 +164,10 @@ class Problem:
         geometry = Geometry(each(stride), each(padding), each(dilation), transposed, each(output_padding), groups)
         x, w, y = (View.dense(shape, channels_last) for shape in (input, weight, geometry.output_shape(input, weight)))
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        ops = tuple(Op(op) if isinstance(op, str) else op for op in epilogue)
+        after, before = (tuple(Op(op) if isinstance(op, str) else op for op in ops) for ops in (epilogue, prologue))
         if tf32 is None:
             tf32 = device == "cuda" and dtype == torch.float32 and tf32_allowed()
-        return cls(direction, device, dtype, x, w, y, geometry, ops, tf32=tf32)
+        return cls(direction, device, dtype, x, w, y, geometry, after, before, tf32=tf32)
 
     @property
     def rank(self) -> int:
@@ -182,8 +197,10 @@ class Problem:
 
     @property
     def inputs(self) -> dict[str, Operand]:
-        """Every buffer that is read, by the name that plans use for it."""
+        """Every buffer that is given, by the name that plans use for it."""
         inputs = {name: Operand(view, self.dtype) for name, view in self.views.items() if name != self.output}
+        if self.prologue:
+            inputs = {"raw": inputs["x"], "w": inputs["w"]}
         channels = View.dense(self.output_view.shape[1:2])
         if self.has("bias"):
             inputs["bias"] = Operand(channels, self.dtype)
@@ -194,32 +211,34 @@ class Problem:
         if self.has("residual"):
             inputs["residual"] = Operand(self.output_view, self.dtype)
         if self.has("gate"):
-            inputs["mask"] = self._mask
+            inputs["mask"] = _mask(self.x)
         if self.has("norm_gradient"):
-            inputs |= {"raw": Operand(self.output_view, self.dtype), "coefficients": self._table(4)}
+            inputs |= {"raw": Operand(self.x, self.dtype), "coefficients": self._table(self.x, 4)}
+        if self.prologue:
+            inputs["coefficients"] = self._table(self.x, 4)
+            inputs |= dict.fromkeys(["shortcut"] * (RESIDUAL in self.prologue) + ["x"], inputs["raw"])
+            inputs |= {"mask": _mask(self.x)} if MASK in self.prologue else {}
         return inputs
 
     @property
     def outputs(self) -> dict[str, Operand]:
         outputs = {self.output: Operand(self.output_view, self.dtype)}
         if self.has("statistics"):
-            outputs["statistics"] = self._table(2)
+            outputs["statistics"] = self._table(self.output_view, 2)
         if self.has("mask"):
-            outputs["mask"] = self._mask
+            outputs["mask"] = _mask(self.y)
         if self.has("norm_gradient"):
-            outputs |= {"corrections": self._table(2), "grad_gamma": self._table(), "grad_beta": self._table()}
+            outputs["corrections"] = self._table(self.x, 2)
+            outputs |= dict.fromkeys(("grad_gamma", "grad_beta"), self._table(self.x))
         return outputs
 
-    def _table(self, *rows: int) -> Operand:
-        return Operand(View.dense((*rows, self.output_view.shape[1])), torch.promote_types(self.dtype, torch.float32))
-
-    @property
-    def _mask(self) -> Operand:
-        return Operand(View.dense((self.output_view.numel // 8,)), torch.uint8)
+    def _table(self, image: View, *rows: int) -> Operand:
+        return Operand(View.dense((*rows, image.shape[1])), torch.promote_types(self.dtype, torch.float32))
 
     @property
     def is_relay(self) -> bool:
-        return any(op.kind in RELAYS for op in self.epilogue)
+        """Whether it does part of the work of the site that made its input."""
+        return bool(self.prologue) or any(op.kind in RELAYS for op in self.epilogue)
 
     def has(self, kind: str) -> bool:
         return find_op(self.epilogue, kind) is not None
@@ -250,4 +269,4 @@ class Problem:
         words += [f"g{g.groups}"] * (g.groups > 1) + ["transposed"] * g.transposed
         layout = {"channels_last": "nhwc", "contiguous": "nchw"}.get(self.x.layout, "strided")
         words += ["tf32" if self.tf32 else DTYPE_NAMES[self.dtype], layout, self.device]
-        return " ".join(words + [f"+{op}" for op in self.epilogue])
+        return " ".join(words + [f"{op}>" for op in self.prologue] + [f"+{op}" for op in self.epilogue])

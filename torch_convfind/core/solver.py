@@ -30,7 +30,7 @@ class Solver(ABC):
     """If set, 1-D problems arrive as 2-D and transposed ones as plain, and a declined layout is copied for it."""
 
     relays: bool = False
-    """If set, it is also offered epilogues with `mask`, `gate` and `norm_gradient`. Otherwise a pass does those."""
+    """If set, it is also offered prologues, `mask`, `gate` and `norm_gradient`. Otherwise a pass does those."""
 
     @abstractmethod
     def declines(self, problem: Problem, device: Device) -> str | None:

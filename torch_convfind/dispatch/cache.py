@@ -94,15 +94,16 @@ def choose(
     inputs: Sequence[torch.Tensor],
     like: torch.Tensor | None,
     scope: Scope,
+    prologue: Ops = (),
 ) -> Choice | None:
     """None means that the call is stock PyTorch's to run or to refuse. See `describe` for the arguments."""
     tensors = call_signature(like, *inputs)
-    key = (direction, geometry, epilogue, tensors)
+    key = (direction, geometry, epilogue, prologue, tensors)
     if (choice := scope.choices.get(key)) is not None:
         return choice
     if tensors is None:  # sparse, nested, batched and opaque tensors have no strides or address
         return None
-    problem = describe(direction, geometry, epilogue, inputs, like)
+    problem = describe(direction, geometry, epilogue, inputs, like, prologue)
     return _miss(problem, inputs, scope, key) if problem else None
 
 

@@ -21,7 +21,12 @@ def _is_channels_last_in_stock(x: torch.Tensor, w: torch.Tensor, geometry: Geome
 
 
 def describe(
-    direction: Direction, geometry: Geometry, epilogue: Ops, inputs: Sequence[torch.Tensor], like: torch.Tensor | None
+    direction: Direction,
+    geometry: Geometry,
+    epilogue: Ops,
+    inputs: Sequence[torch.Tensor],
+    like: torch.Tensor | None,
+    prologue: Ops = (),
 ) -> Problem | None:
     """`inputs` are in the order of `Problem.inputs`, and `like` is the operand whose gradient is wanted.
 
@@ -44,7 +49,17 @@ def describe(
         tf32 = first.is_cuda and first.dtype == torch.float32 and tf32_allowed()
         x_view, w_view, y_view = (views[name] for name in "xwy")
         problem = Problem(
-            direction, first.device.type, first.dtype, x_view, w_view, y_view, geometry, epilogue, (), aligned, tf32
+            direction,
+            first.device.type,
+            first.dtype,
+            x_view,
+            w_view,
+            y_view,
+            geometry,
+            epilogue,
+            prologue,
+            aligned,
+            tf32,
         )
     except torch.OutOfMemoryError:
         raise

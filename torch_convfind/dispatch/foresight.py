@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..algorithms.adapters.relayed import without_relay
 from ..core.bounded import BoundedDict
 from ..core.device import Device
 from ..core.policy import Policy
@@ -101,6 +102,7 @@ def look_ahead(problem: Problem, inputs: Sequence[torch.Tensor], device: Device,
         return
     record = None if policy.tuning and policy.tuning.force else store.load(problem, device)
     if not (record and record.is_local):  # or else this model has been here before, and its kernels are on disk
+        problem = without_relay(problem)
         compile_ahead(next_layers(problem), device, policy)
         compile_ahead(gradients(problem, inputs), device, policy, soon=False)
 

@@ -39,6 +39,7 @@ class Extras(NamedTuple):
     channels_last: bool = False  # the input has been made so, and the weight should be too
     feeds_convolutions: bool = False  # and nothing else, so nothing sees the output's own type or changes it in place
     sole_reader: bool = False  # another site made the input, and nothing else sees it except through the fork
+    defers: bool = False  # the caller hands the output to such a reader, or to `deferral.settle`
 
 
 NO_EXTRAS = Extras()

@@ -23,7 +23,7 @@ from ..dispatch.cache import choose
 from ..dispatch.replays import FUSED_PYTHON_US, Replays
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import Executable
-from . import eligibility, relay
+from . import deferral, eligibility, relay
 from .autograd import bare_apply, compute
 from .copies import WeightCopy, laid_out
 from .norm import BatchNorm
@@ -71,13 +71,13 @@ class Expansion:
         slope = Slope.FROM_MASK if masks else None
         given = replace(tail, operands=operands, norm=tail.norm._replace(training=False), slope=slope)
         self._instead_of_epilogue = Passes(given, w.device)
+        self._statistics = functools.cache(self._load_statistics)
         self.forward = Replays(self._forward, FUSED_PYTHON_US, are_alike=True).run
         self.backward = Replays(self._backward, FUSED_PYTHON_US).run
 
-    @functools.cached_property
-    def _statistics(self) -> Executable:
+    def _load_statistics(self, before: Ops) -> Executable:
         description, gpu = eligibility.target(self._device)
-        plan, outputs = expansion.forward(self.tail, self._w.shape[1], description)
+        plan, outputs = expansion.forward(self.tail, self._w.shape[1], description, before)
         return Executable(plan, expansion.FORWARD_INPUTS, outputs, self._device, self._label, gpu)
 
     @functools.cached_property
@@ -102,10 +102,15 @@ class Expansion:
         return result if forks else (result, x)
 
     def _forward(
-        self, scope: Scope, _: None, x: Tensor, w: Tensor, gamma: Tensor, beta: Tensor, residual: Any, *running: Any
+        self, scope: Scope, before: Ops, x: Tensor, w: Tensor, gamma: Tensor, beta: Tensor, residual: Any, *others: Any
     ) -> Sequence[Any]:
+        running, pending = others[:3], deferral.Pending(before, *others[3:])
+        if RESIDUAL in before:
+            deferral.finish(x, pending)
+            pending = deferral.NOTHING
         view, x, w = self.tail.view, laid_out(x, self.x), self.copy.of(w)
-        mean, variance, projection, coefficients = self._statistics.run(x, w, gamma, beta, *running)
+        statistics = self._statistics(pending.ops).run(x, w, gamma, beta, *running, pending.raw, pending.coefficients)
+        mean, variance, projection, coefficients = statistics
         inputs = (x, w, mean, variance, gamma, beta, *[residual] * (residual is not None))
         choice = choose("fwd", _POINTWISE, self.epilogue, inputs, None, scope)
         if choice and not choice.is_stock and choice.problem.y == view:
@@ -140,11 +145,15 @@ class _Expansion(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor, residual: Any, rest: Any) -> Any:
         route, norm, scope, forks = rest
         running = norm.mean, norm.variance, norm.batches
-        out, w, *kept = route.forward(scope, None, x, weight, gamma, beta, residual, *running)
+        source: Any = x.grad_fn if route.reaches_back else None
+        before, *pending = getattr(source, "pending", deferral.NOTHING)
+        out, w, *kept = route.forward(scope, before, x, weight, gamma, beta, residual, *running, *pending)
+        if before:
+            source.pending = deferral.NOTHING
         ctx.options = route, scope, weight
         ctx.save_for_backward(x, w, gamma, beta, None if route.tail.activation == IDENTITY else out, *kept)
         ctx.set_materialize_grads(False)
-        relay.connect(ctx, route, x)
+        relay.connect(ctx, route, source)
         return (out, x) if forks else out
 
     @staticmethod

@@ -19,7 +19,7 @@ from ..core.problem import Geometry
 from ..core.view import View
 from ..dispatch.scope import state
 from ..runtime.executable import signature
-from . import expansion, relay, traced
+from . import deferral, expansion, relay, traced
 from .call import NO_EXTRAS, NOT_PLAIN, Call, Conv, Extras, Unfit, autocast_dtype_for, prepared
 from .copies import WeightCopy
 from .eligibility import is_ordinary, whole_call
@@ -39,6 +39,7 @@ class _Known(NamedTuple):
     pools_apart: bool  # the route leaves the max-pool to stock
     forks: bool
     prepares: bool  # the input or bias must first be cast or padded
+    settles: bool  # the input may be unwritten, and the route cannot write it
 
 
 routes: dict[Any, _Known] = {}
@@ -73,6 +74,8 @@ def run(
             raise Unfit(NOT_PLAIN)
         given, autocast_dtype = bias, autocast_dtype_for(input)
         geometry, x, w, bias = prepared(input, conv, autocast_dtype) if conv else (None, input, None, None)
+        if conv and x is not input and deferral.settle(input):
+            x = prepared(input, conv, autocast_dtype)[1]
         if known is None:
             if key[0] is None:
                 raise Unfit(NOT_PLAIN)
@@ -80,8 +83,11 @@ def run(
             forks = extras.forks and torch.is_grad_enabled() and x is input and x.requires_grad
             if len(routes) >= _MOST_ROUTES:
                 routes.clear()
-            known = routes[key] = _Known(*planned, forks, x is not input or bias is not given)
-    route, pools_apart, forks, _ = known
+            settles = extras.sole_reader and not planned[0].reaches_back
+            known = routes[key] = _Known(*planned, forks, x is not input or bias is not given, settles)
+    route, pools_apart, forks, _, settles = known
+    if settles:
+        deferral.settle(x)
     output, x = route(x, w, bias, norm, residual, forks)
     if pools_apart and extras.pool:
         output = F.max_pool2d(output, *extras.pool)
@@ -109,7 +115,8 @@ def _plan(call: Call) -> tuple[Route, bool]:
 
     inputs, epilogue = (x, w) if bias is None or norm is None else (x, w, bias), call.epilogue_before_passes
     passes = Passes(call.tail(choose_forward(geometry, epilogue, inputs, state.scope).problem.y), x.device)
-    route = ThroughPasses(geometry, epilogue, copy, passes, extras.drop, reaches_back)
+    deferred = deferral.prologue_for(passes.tail, x.device) if extras.defers else ()
+    route = ThroughPasses(geometry, epilogue, copy, passes, extras.drop, reaches_back, deferred)
     return route, passes.tail.pool != extras.pool
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ..core.epilogue import Op
-from . import fused
+from . import deferral, fused
 from .call import Extras, Unfit
 from .norm import BatchNorm, tensors_of
 
@@ -66,6 +66,8 @@ def run_modules(
         return fused.run(input, None, norm, residual, activation, extras)
     if input.dim() != len(conv.output_padding) + 2:  # the class sets that length, whatever the filter's is
         raise Unfit("the input is not a batch")
+    if conv.padding_mode != "zeros":
+        deferral.settle(input)
     x, padding = padded(conv, input)
     operands = (*tensors_of(conv, conv._parameters, "weight", "bias"), conv.stride, padding, conv.dilation, conv.groups)
     if x is input:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..algorithms.passes.tail import IDENTITY, Slope, Tail
 from ..core.epilogue import GATE, NORM_ACTIVATIONS, RESIDUAL, Ops, norm_gradient
 from ..core.problem import Geometry
-from ..dispatch.cache import choose
+from ..dispatch.cache import Choice, choose
 from ..dispatch.scope import Scope
 from . import eligibility
 from .autograd import compute
@@ -59,9 +59,13 @@ def epilogue_for(tail: Tail) -> Ops:
     return (norm_gradient(tail.activation),) if kind in NORM_ACTIVATIONS and not needs_residual else ()
 
 
-def connect(ctx: Any, route: Any, x: Tensor) -> None:
+def is_known(choice: Choice) -> bool:
+    """With no record of a problem that relays, there may still be one of the plainer problem."""
+    return choice.interim or choice.verdict.source != "stock"
+
+
+def connect(ctx: Any, route: Any, source: Any) -> None:
     """In forward. Hooks on saved tensors may allow only one unpacking, so under them nothing is relayed."""
-    source = x.grad_fn if route.reaches_back else None
     linked = getattr(source, "offer", None) and not saving_hooks(False)
     ctx.offer, ctx.handed, ctx.source = route.offer, None, source if linked else None
 
@@ -96,8 +100,7 @@ def input_gradient(
     if relays:
         operands = (*inputs, *(one for one in lent if one is not None))
         choice = choose("bwd_data", geometry, epilogue + relays, operands, x, scope)
-        # With no record of this problem, there may still be one of the plainer problem.
-        if choice and (choice.interim or choice.verdict.source != "stock"):
+        if choice and is_known(choice):
             grad_x, *totals = choice.run(*operands)
             return grad_x, grad_x, *(totals or _NOTHING)
     if choice := choose("bwd_data", geometry, epilogue, inputs, x, scope):

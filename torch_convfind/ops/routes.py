@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,19 +15,26 @@ from ..core.problem import Geometry
 from ..dispatch.cache import Choice, choose
 from ..dispatch.replays import FUSED_PYTHON_US, Replays
 from ..dispatch.scope import Scope, state
-from . import relay
+from . import deferral, relay
 from .autograd import bare_apply, compute
 from .call import Unfit, epilogue_inputs
 from .copies import WeightCopy, laid_out
-from .eligibility import is_plain_backward
+from .eligibility import is_plain_backward, saving_hooks
 from .tail import Passes, bias_gradient, through_output
 from .tracers import only_inlined
 
-# Takes x, w, bias, norm, residual and `forks`, and gives the output and x.
-#
-# With `forks`, x comes back as a view for its other users to read. Their gradient then arrives at this convolution,
-# whose backward-data adds it as a residual. That saves autograd's own pass over three tensors.
-Route = Callable[[Tensor, Any, Any, Any, Any, bool], tuple[Tensor, Tensor]]
+
+class Route(Protocol):
+    @property
+    def reaches_back(self) -> bool:
+        """Whether it does what the site that made its input has left to it: see deferral.py and relay.py."""
+
+    def __call__(self, x: Tensor, w: Any, bias: Any, norm: Any, residual: Any, forks: bool) -> tuple[Tensor, Tensor]:
+        """The output and x.
+
+        With `forks`, x comes back as a view for its other users to read. Their gradient then arrives at this
+        convolution, whose backward-data adds it as a residual. That saves autograd's own pass over three tensors.
+        """
 
 
 def choose_forward(geometry: Geometry, epilogue: Ops, inputs: tuple[Tensor, ...], scope: Scope) -> Choice:
@@ -46,6 +53,7 @@ class InEpilogue:
     activation: Op
     differentiable: bool
     pool: Passes | None
+    reaches_back = False
 
     def __call__(self, x: Tensor, w: Tensor, bias: Any, norm: Any, residual: Any, forks: bool) -> tuple[Tensor, Tensor]:
         inputs = epilogue_inputs(x, self.copy.of(w), bias, norm, residual)
@@ -97,7 +105,9 @@ class ThroughPasses:
         passes: Passes,
         drop: Callable[[Tensor], Tensor] | None = None,
         reaches_back: bool = False,
+        deferred: Ops = (),
     ) -> None:
+        self.deferred = deferred
         relays = relay.epilogue_for(passes.tail)
         self.offer, self.reaches_back = relay.Offer(relays, self._lend) if relays else None, reaches_back
         self.geometry, self.epilogue, self.copy, self.passes, self.drop = geometry, epilogue, copy, passes, drop
@@ -113,24 +123,37 @@ class ThroughPasses:
             batches.add_(1)  # the pass divides by this count, and so cannot be the one to raise it
         others = (factors, mean, variance, batches)
         if tail.slope is None:
-            return self.forward(state.scope, None, x, w, bias, gamma, beta, residual, *others)[0], x
+            return self.forward(
+                state.scope, ((), ()), x, w, bias, gamma, beta, residual, *others, *deferral.NOTHING[1:]
+            )[0], x
         result = _apply_through_passes(x, w, bias, gamma, beta, residual, (self, others, forks))
         return result if forks else (result, x)
 
     def _forward(
-        self, scope: Scope, _: None, x: Tensor, w: Any, bias: Any, gamma: Any, beta: Any, residual: Any, *others: Any
+        self, scope: Scope, ops: Any, x: Tensor, w: Any, bias: Any, gamma: Any, beta: Any, residual: Any, *others: Any
     ) -> Sequence[Any]:
-        """The output, and then what backward needs besides `x`, if there is to be one."""
-        (factors, mean, variance, batches), tail, y, statistics = others, self.passes.tail, None, None
+        """The output; and for a call with gradients, the residual as a prologue needs it and what to save besides `x`.
+
+        `ops` are the prologue that is pending for `x`, and the one to leave pending for the output.
+        """
+        (factors, mean, variance, batches, *pending), tail, y, statistics = others, self.passes.tail, None, None
+        before, after = ops
         if self.geometry and self.copy:
             w = self.copy.of(w)
             inputs = (x, w, bias) if bias is not None and tail.norm else (x, w)
-            y, statistics, *_rest = *choose_forward(self.geometry, self.epilogue, inputs, scope).run(*inputs), None
+            made = before and deferral.convolve(
+                self.geometry, self.epilogue, inputs, deferral.Pending(before, *pending), scope
+            )
+            y, statistics, *_ = (
+                *(made or choose_forward(self.geometry, self.epilogue, inputs, scope).run(*inputs)),
+                None,
+            )
         raw = laid_out(x if y is None else y, tail.view)
         if residual is not None:
             residual = laid_out(residual, tail.view)
-        out, *kept = self.passes.forward(raw, residual, factors, bias, gamma, beta, mean, variance, statistics, batches)
-        return (out,) if tail.slope is None else (out, w, y, factors, *self.passes.kept(kept, residual))
+        run: Any = self.passes.deferred_forward.run if after else self.passes.forward
+        out, *kept = run(raw, residual, factors, bias, gamma, beta, mean, variance, statistics, batches)
+        return (out,) if tail.slope is None else (out, residual, w, y, factors, *self.passes.kept(kept, residual))
 
     def _lend(self, saved: Sequence[Any]) -> Sequence[Any]:
         x, _, y, _, coefficients, kept, _ = saved
@@ -165,11 +188,21 @@ class _ThroughPasses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Any, bias: Any, gamma: Any, beta: Any, residual: Any, rest: Any) -> Any:
         (route, others, forks), scope = rest, state.scope
-        out, *saved = route.forward(scope, None, x, w, bias, gamma, beta, residual, *others)
+        source: Any = x.grad_fn if route.reaches_back else None
+        before, *pending = getattr(source, "pending", deferral.NOTHING)
+        after = route.deferred if route.deferred and not saving_hooks(False) else ()  # a hook would read the mask
+        out, shortcut, *saved = route.forward(
+            scope, (before, after), x, w, bias, gamma, beta, residual, *others, *pending
+        )
+        if before:
+            source.pending = deferral.NOTHING
+        if after:
+            _, y, _, coefficients, mask, _ = saved
+            ctx.pending = deferral.Pending(after, y, coefficients, shortcut, mask)
         # Only a backward that is itself differentiated needs the parameters, and saving costs host time.
         ctx.options = route, scope, w, bias, gamma, beta
         ctx.save_for_backward(x, *saved)
-        relay.connect(ctx, route, x)
+        relay.connect(ctx, route, source)
         if not forks:
             return out
         ctx.set_materialize_grads(False)

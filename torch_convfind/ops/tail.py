@@ -40,8 +40,15 @@ class Passes:
 
     @functools.cached_property
     def _forward(self) -> Executable:
+        return self._load_forward(deferred=False)
+
+    @functools.cached_property
+    def deferred_forward(self) -> Executable:
+        return self._load_forward(deferred=True)
+
+    def _load_forward(self, deferred: bool) -> Executable:
         description, gpu = eligibility.target(self._device)
-        plan, outputs = batchnorm.forward(self.tail, description)
+        plan, outputs = batchnorm.forward(self.tail, description, deferred)
         return Executable(plan, batchnorm.FORWARD_INPUTS, outputs, self._device, self._label, gpu)
 
     def forward(self, *inputs: Any) -> list[Tensor]:

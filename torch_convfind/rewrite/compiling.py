@@ -49,7 +49,7 @@ def _set_program(context: Any) -> None:
     names, block = local["names"].as_python_constant(), local["block"].value
     count = len(values) - len(names)
     arguments = tuple(values[:count]), dict(zip(names, values[count:], strict=True))
-    program = Program(*trace(block, unwrapped(local["forward"].fn), *arguments, compiling=True), block)
+    program = Program(*trace(block, unwrapped(local["forward"].fn), *arguments, compiling=True), block, eager=False)
     setattr(_programs, name := f"program{len(vars(_programs))}", program)
     source = SkipGuardSource(AttrSource(local["programs"].source, name))
     frame.symbolic_locals["program"] = VariableTracker.build(frame, program, source)

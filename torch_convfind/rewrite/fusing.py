@@ -17,7 +17,7 @@ from .graph import leaves, mapped
 from .patching import CONVOLUTIONS, Model, modules_of, patch
 from .program import Program
 from .tracing import TENSOR, is_constant, trace
-from .turning import Turned, may_turn, restored
+from .turning import Turned, may_turn, restored, settle
 from .wrapping import FUSED, Method, divert, unwrapped
 
 _KEPT_PROGRAMS = 8
@@ -95,6 +95,8 @@ def _run(
         program, modules = _find(programs, key, block) or _trace(programs, key, forward, block, (args, kwargs))
         if program and modules and (program.is_fused or program.calls_blocks):
             return program.run(modules, inputs, _enter, nested, unseen)
+    if unseen:
+        settle(args[0])
     return forward(block, *map(restored, args), **kwargs)
 
 

@@ -18,7 +18,7 @@ from ..ops.norm import BatchNorm
 from . import known, turning
 from .graph import Graph, Kind, ModuleAt, Node, leaves, mapped
 from .patterns import Site, find_sites
-from .turning import Turned, restored
+from .turning import Turned, restored, settle
 from .wrapping import FUSED, Method, diverted
 
 Values = list[Any]
@@ -28,7 +28,7 @@ Enter = Callable[[Method, nn.Module, Any, bool], Any]
 
 
 class _Unseen(NamedTuple):
-    """A nested program's result that comes straight from a site. Nothing else has a reference to it."""
+    """A nested program's result that comes straight from a site. Nothing else has seen it, and it may be unwritten."""
 
     value: Any
 
@@ -56,10 +56,13 @@ class _Step(NamedTuple):
 
 
 class Program:
-    """`reason` says why the block could not be traced. Without a fused site it may as well run its own `forward`."""
+    """`reason` says why the block could not be traced. Without a fused site it may as well run its own `forward`.
 
-    def __init__(self, graph: Graph, reason: str | None, block: nn.Module) -> None:
-        self.graph, self.reason = graph, reason
+    Only an `eager` program lets neighbouring sites do each other's work.
+    """
+
+    def __init__(self, graph: Graph, reason: str | None, block: nn.Module, eager: bool = True) -> None:
+        self.graph, self.reason, self._eager = graph, reason, eager
         modules = graph.bind(block) or []
         nodes = graph.nodes if modules else []
         self.sites = find_sites(graph, modules) if modules else []
@@ -83,18 +86,19 @@ class Program:
                 continue
             used = {site.source, site.residual or site.source, node} if site else {*node.inputs(), node}
             dead = tuple(one.place for one in used - needed)
-            operators = self._operator(site), self._operator(site and site.before_add)
+            defers = self._steps[0].takes == node.place if self._steps else node is graph.result
+            operators = self._operator(site, eager and defers), self._operator(site and site.before_add)
             is_sole = site.sole_reader if site else node in blocks and uses[node.args[0]] == 1
             takes = (site.source if site else node.args[0]).place if is_sole else None
             step = _Step(node, dead, blocks.get(node), *operators, node in taken, node in returned, takes)
             self._steps.insert(0, step)
             needed |= used
 
-    def _operator(self, site: Site | None) -> _Operator | None:
+    def _operator(self, site: Site | None, defers: bool = False) -> _Operator | None:
         if site is None:
             return None
         places = site.source.place, site.residual.place if site.residual else None, site.last.place
-        plain = site.extras()
+        plain = site.extras()._replace(defers=defers)
         extras = [(one, one._replace(sole_reader=True)) for one in (plain, plain._replace(channels_last=True))]
         return _Operator(site, *places, site.norm in self._frozen, tuple(extras))
 
@@ -106,6 +110,8 @@ class Program:
         values: Values = [*inputs, *self._unknown]
         latest = 0  # the place of the value that `unseen` is about
         for node, dead, block, whole, before_add, passed_on, returned, takes in self._steps:
+            if unseen and takes != latest:
+                settle(values[latest])
             unseen, latest = unseen and takes == latest, node.place
             if whole is not None:
                 unseen = self._run_site(whole, before_add, modules, values, passed_on or (nested and returned), unseen)
@@ -118,9 +124,11 @@ class Program:
             for place in dead:
                 values[place] = None
         result = self.graph.result
-        if type(result) is Node:
-            if nested and unseen and result.place == latest:
+        if unseen:
+            if nested and type(result) is Node and result.place == latest:
                 return _Unseen(values[latest])
+            settle(values[latest])
+        if type(result) is Node:
             return values[result.place] if nested else restored(values[result.place])
         return mapped(_resolved(result, modules, values), restored)
 
@@ -135,22 +143,22 @@ class Program:
     ) -> bool:
         """The whole site fused; failing that, what comes before its add; and the remaining calls one by one.
 
-        Returns whether the result is unseen, which only eager mode keeps track of.
+        Returns whether the result is unseen.
         """
         site = whole.site
         reason = _run_fused(whole, modules, values, passed_on, site.fallback is None, unseen)
         ran = None
         if reason is not None:
+            settle(values[whole.source])
             if head is not None and _run_fused(head, modules, values, True, True, False) is None:
                 ran = head.site
             for step in range(0 if ran is None else len(ran.nodes), len(site.nodes)):
                 values[site.nodes[step].place] = self._call(site.nodes[step], modules, values)
                 if step:
                     values[site.nodes[step - 1].place] = None
-        if torch.compiler.is_dynamo_compiling():
-            return False
-        site.fallback, site.ran = reason, ran
-        return reason is None
+        if not torch.compiler.is_dynamo_compiling():
+            site.fallback, site.ran = reason, ran
+        return self._eager and reason is None
 
     def _call(self, node: Node, modules: list[Any], values: Values) -> Any:
         function, (args, kwargs) = node.target, _resolved((node.args, node.kwargs), modules, values)

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from ..core.problem import tf32_allowed
 from ..core.view import View
+from ..ops import deferral
 from ..ops.copies import dense_view, relaid
 from ..ops.eligibility import is_ordinary, lacks_passes
 from ..ops.tracers import constant
@@ -45,8 +46,15 @@ def restored(value: Any) -> Any:
     if type(value) is not Turned:
         return value
     if not value.is_restored:
+        settle(value)
         value.tensor, value.is_restored = relaid(value.tensor, channels_last=False), True
     return value.tensor
+
+
+def settle(value: Any) -> None:
+    """Makes sure that a site's result, boxed or not, has been written."""
+    if not torch.compiler.is_dynamo_compiling():
+        deferral.settle(_tensor(value))
 
 
 def turned(value: Any) -> Any:

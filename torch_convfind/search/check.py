@@ -12,7 +12,7 @@ from ..core.problem import Operand, Problem
 from ..core.view import View
 from ..runtime.executable import Executable
 from . import summaries
-from .reference import chunks, reference
+from .reference import chunks, filled, reference
 
 _GUARD_BYTES = 4096
 _POISON = 0xFF  # a NaN in every float type
@@ -69,6 +69,8 @@ class Trial:
         self._make_inputs = functools.partial(seeded_inputs, problem, device, exact, seed)
         self.inputs = self._make_inputs()
         self._originals = {name: tensor.clone() for name, tensor in self.inputs.items()}
+        self._filled = filled(problem, self.inputs)
+        self._originals |= self._filled
         self._reference = reference(problem, self.inputs, deadline)
         relative = 2e-4 + problem.reduction_length * 2.0**-26 + 1e-2 * problem.tf32
         if problem.dtype == torch.float64:
@@ -79,13 +81,16 @@ class Trial:
         """The outputs, from poisoned memory. Raises WrongResult if anything else was written."""
         guarded = {name: _guarded(operand, self.device) for name, operand in self.problem.outputs.items()}
         workspace = _Guarded(executable.plan.workspace_bytes, self.device)
+        for name in self._filled:
+            self.inputs[name].fill_(_POISON if name == "mask" else torch.nan)
         results = executable.run_into(list(self.inputs.values()), [out for _, out in guarded.values()], workspace.bytes)
         for name, memory in (("workspace", workspace), *((name, pair[0]) for name, pair in guarded.items())):
             if not memory.intact():
                 raise WrongResult(f"it wrote outside its {'output' if name == self.problem.output else name}")
         if changed := [name for name, tensor in self.inputs.items() if not torch.equal(tensor, self._originals[name])]:
             self.inputs = self._make_inputs()
-            raise WrongResult(f"it changed its input {changed[0]}")
+            fault = "its prologue made a wrong" if changed[0] in self._filled else "it changed its input"
+            raise WrongResult(f"{fault} {changed[0]}")
         return results
 
     def check(self, executable: Executable) -> float:

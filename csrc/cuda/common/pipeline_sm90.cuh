@@ -62,9 +62,16 @@ struct Ring {
   // Calls `issued()` when the tensor cores have been given the last, and returns when they have finished.
   template <class Multiply, class Issued>
   DEVICE void drain(int steps, const Multiply& multiply, const Issued& issued) {
+    drain(steps, [](u32, int) {}, multiply, issued);
+  }
+
+  // `prepare(stage, step)` may rewrite a stage first, while the step before it is being multiplied.
+  template <class Prepare, class Multiply, class Issued>
+  DEVICE void drain(int steps, const Prepare& prepare, const Multiply& multiply, const Issued& issued) {
     u32 previous = 0;
     for (int step = 0; step < steps; ++step) {
       await_full();
+      prepare(stage, step);
       begin_wgmma();
       multiply(stage, step);
       commit_wgmma();

@@ -3,10 +3,12 @@
 // A block keeps all taps of 64 output channels in shared memory, as wgmma's M side. A tile, the N side, is a strip of
 // 8 x ROWS pixels. It is loaded once with its halo, and each tap is the same buffer seen from another first pixel.
 // Two consumers take alternate tiles, and transpose their results on the way to a TMA store.
+// With a prologue, which needs an output of the input's size, each rewrites its strip while the other multiplies.
 #pragma once
 
 #include "common/epilogue.cuh"
 #include "common/pipeline_sm90.cuh"
+#include "common/prologue.cuh"
 #include "common/relay.cuh"
 
 namespace convfind {
@@ -40,6 +42,7 @@ struct HaloSm90 {
     int origin_h, origin_w;  // where the halo starts, from its tile
     EpilogueParams epilogue;
     RelayParams relay;
+    PrologueParams prologue;
   };
 
   struct Tile {
@@ -108,6 +111,12 @@ struct HaloSm90 {
         arrive_expecting(beside_barrier, TILE_BYTES);
         load_box(staged, p.beside, beside_barrier, channel, tile.w, tile.h, tile.n);
       }
+      if constexpr (Config::HAS_PROLOGUE) {
+        ring.await_full();
+        normalise(p, tile, shared_memory() + STAGES_AT + ring.stage * STAGE_BYTES, channel == 0);
+        fence_async_proxy();
+        sync_threads(3 + consumer, 128);
+      }
       turns.await();
       ring.await_full();
       multiply(sums, shared, ring.stage);
@@ -140,6 +149,24 @@ struct HaloSm90 {
         if (lane % 4 == 0 && own_channel + 8 * half < p.channels)
           p.epilogue.statistics[(2 * first + consumer) * p.channels + own_channel + 8 * half] = total;
       }
+    }
+  }
+
+  // The padding stays zero.
+  static DEVICE void normalise(const Params& p, const Tile& tile, u8* halo, bool writes) {
+    using V = typename Prologue<Config>::V;
+    constexpr u32 COLUMNS = PITCH / ROW_BYTES, PIXELS = HALO_BYTES / ROW_BYTES;
+    const u32 unit = threadIdx.x % 8;
+    if (8 * unit >= p.prologue.channels) return;
+    const Prologue<Config> prologue(p.prologue, 8 * unit);
+#pragma unroll 4
+    for (u32 pixel = threadIdx.x % 128 / 8; pixel < PIXELS; pixel += 16) {
+      const u32 row = pixel / COLUMNS + p.origin_h, column = pixel % COLUMNS + p.origin_w;
+      const u32 h = tile.h + row, w = tile.w + column;
+      if (h >= p.height || w >= p.width) continue;
+      const u32 at = ((tile.n * p.height + h) * p.width + w) * p.prologue.channels + 8 * unit;
+      V& place = *reinterpret_cast<V*>(halo + swizzled(pixel, unit));
+      place = prologue.apply(p.prologue, place, {}, writes && row < ROWS && column < 8, at);
     }
   }
 

@@ -8,8 +8,10 @@
 // memory once. Phases without taps are zeroed meanwhile by the producer's idle warps.
 // With RESIDENT_STEPS, a block keeps to one run of output channels and loads its filters only once.
 // With SPLIT, for problems too small to fill the chip, blockIdx.y cuts the sum up and passes/reduce.cuh finishes it.
+// With a prologue, which needs POINTWISE, the consumers rewrite each stage's pixels before they multiply them.
 #pragma once
 
+#include "common/prologue.cuh"
 #include "conv/igemm_sm90_output.cuh"
 
 namespace convfind {
@@ -27,12 +29,15 @@ struct IgemmSm90 {
   static_assert(!PINGPONG || CONSUMERS == 2, "ping-pong takes two consumers");
   // ptxas fits each instruction within the registers that a thread starts with, and four warpgroups start with 128.
   static constexpr int MMA_N = CONSUMERS == 3 && TILE_N == 256 ? 128 : TILE_N;
+  static_assert(!Config::HAS_PROLOGUE || (Config::POINTWISE && !Config::SPLIT), "a step must be one run of channels");
+  static constexpr int PROLOGUE_BARRIER = 4;
   using Stages = Ring<Config::STAGES>;
   using Registers = RegisterSplit<CONSUMERS, ROW_BLOCKS * TILE_N / 2>;
 
   // Shared memory
   static constexpr int SOURCE_BYTES = TILE_M * ROW_BYTES, FILTER_BYTES = TILE_N * ROW_BYTES;
-  static constexpr int STAGE_BYTES = SOURCE_BYTES + (RESIDENT ? 0 : FILTER_BYTES);
+  static constexpr int FILTER_AT = (1 + Config::HAS_SHORTCUT) * SOURCE_BYTES;
+  static constexpr int STAGE_BYTES = FILTER_AT + (RESIDENT ? 0 : FILTER_BYTES);
   static constexpr int RESIDENT_AT = Config::STAGES * STAGE_BYTES;
   static constexpr int OUTPUT_AT = RESIDENT_AT + Config::RESIDENT_STEPS * FILTER_BYTES;
   static constexpr int BARRIERS_AT = OUTPUT_AT + Output::BYTES;
@@ -46,8 +51,9 @@ struct IgemmSm90 {
     u16 index;
   };
   struct Params {
-    TensorMap source, filter;
+    TensorMap source, shortcut, filter;
     typename Output::Params output;
+    PrologueParams prologue;
     int chunks;  // of RUN source channels
     int lower_h, lower_w, step_h, step_w;
     int phase_count;
@@ -103,8 +109,9 @@ struct IgemmSm90 {
       int t = own.first / p.chunks, c = own.first % p.chunks * RUN;
       for (int step = 0; step < own.count; ++step, resident += FILTER_BYTES, ring.advance()) {
         const Tap tap = p.taps[t];
-        const u32 full = ring.fill(SOURCE_BYTES + (with_filter ? FILTER_BYTES : 0));
-        const u32 source = shared + ring.stage * STAGE_BYTES, filter = RESIDENT ? resident : source + SOURCE_BYTES;
+        const u32 full = ring.fill(FILTER_AT + (with_filter ? FILTER_BYTES : 0));
+        const u32 source = shared + ring.stage * STAGE_BYTES, filter = RESIDENT ? resident : source + FILTER_AT;
+        if constexpr (Config::HAS_SHORTCUT) load_box(source + SOURCE_BYTES, p.shortcut, full, c, pixel);
         if constexpr (Config::POINTWISE)
           load_box(source, p.source, full, c, pixel);
         else
@@ -123,11 +130,34 @@ struct IgemmSm90 {
     release_next_kernel();
   }
 
+  // A warp's own rows of one step. The tiles of the same pixels take turns to write x.
+  static DEVICE void normalise(const Params& p, u8* stage, u32 tile, int first_row, u32 step) {
+    using V = typename Prologue<Config>::V;
+    const auto& grid = p.output.grid;
+    const u32 lane = threadIdx.x % 32, channel = step * RUN + lane % 8 * 8, top = tile / grid.column_tiles * TILE_M;
+    if (channel >= p.prologue.channels) return;
+    const Prologue<Config> prologue(p.prologue, channel);
+    const bool writes = step % grid.column_tiles == tile % grid.column_tiles;
+    UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) {
+      const u32 row = first_row + 64 * m + lane / 8;
+      const auto place = [&](int i) { return reinterpret_cast<V*>(stage + swizzled(row + 4 * i, lane % 8)); };
+      V raw[4], shortcut[4] = {};
+      UNROLLED (int i = 0; i < 4; ++i) {
+        raw[i] = *place(i);
+        if constexpr (Config::HAS_SHORTCUT) shortcut[i] = place(i)[SOURCE_BYTES / sizeof(V)];
+      }
+      UNROLLED (int i = 0; i < 4; ++i) {
+        const u32 pixel = top + row + 4 * i, at = pixel * p.prologue.channels + channel;
+        *place(i) = prologue.apply(p.prologue, raw[i], shortcut[i], writes && pixel < grid.pixels, at);
+      }
+    }
+  }
+
   static DEVICE void consume(const Params& p, u32 shared, Stages ring, int warp) {
     const auto& grid = p.output.grid;
     const int consumer = warp / 4, first_row = PINGPONG ? 0 : consumer * 64 * ROW_BLOCKS;
     const u64 sources = describe_matrix(shared + first_row * ROW_BYTES);
-    const u64 filters = describe_matrix(shared + (RESIDENT ? RESIDENT_AT : SOURCE_BYTES));
+    const u64 filters = describe_matrix(shared + (RESIDENT ? RESIDENT_AT : FILTER_AT));
     const Turns turns{consumer};
     Output output(p.output, shared_memory() + OUTPUT_AT, warp);
     if constexpr (PINGPONG) turns.begin();
@@ -145,6 +175,13 @@ struct IgemmSm90 {
         output.begin_tile(tile / grid.column_tiles * TILE_M + first_row, tile % grid.column_tiles * TILE_N, phase.h,
                           phase.w);
 
+        const auto prepare = [&](u32 stage, int step) {
+          if constexpr (Config::HAS_PROLOGUE) {
+            normalise(p, shared_memory() + stage * STAGE_BYTES, tile, first_row + warp % 4 * 16, step);
+            fence_async_proxy();
+            sync_threads(PROLOGUE_BARRIER + consumer, 128);
+          }
+        };
         const auto multiply = [&](u32 stage, int step) {
           const u64 a = advanced(sources, stage * STAGE_BYTES);
           const u64 b = advanced(filters, RESIDENT ? (first_step + step) * FILTER_BYTES : stage * STAGE_BYTES);
@@ -162,7 +199,7 @@ struct IgemmSm90 {
         if (Config::EMPTY_PHASES && steps == 0) {
           pass_turn();
         } else {
-          ring.drain(steps, multiply, pass_turn);
+          ring.drain(steps, prepare, multiply, pass_turn);
         }
         UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) pin_registers(sums[m]);
         if constexpr (Config::SPLIT)

@@ -23,9 +23,7 @@ class IgemmOutput {
   static constexpr int AFFINE_AT = WARPS * BUFFERS * PIECE_BYTES, CONSUMER_BARRIER = 3;
   static constexpr bool SCATTER = Config::SCATTER, HAS_GATE = Config::HAS_GATE, WRITES_MASK = Config::WRITES_MASK,
                         NORM_GRADIENT = Config::HAS_NORM_GRADIENT, HAS_SUMS = Fused::HAS_STATISTICS || NORM_GRADIENT;
-  // No register is free until a piece has been staged.
-  static constexpr bool IS_CROWDED = Config::CONSUMERS == 3 && TILE_N == 256;
-  using Sums = PieceSums<Config, IS_CROWDED ? 8 : 16>;
+  using Sums = PieceSums<Config>;
   using Norm = NormGradient<Config>;
   static constexpr int MOMENTS_AT = AFFINE_AT + TILE_N * (Fused::HAS_AFFINE ? 8 : NORM_GRADIENT ? sizeof(Norm) : 0);
   static_assert(!Fused::HAS_RESIDUAL || BUFFERS == ROW_BLOCKS * CHUNKS, "a residual needs a buffer for every piece");
@@ -101,7 +99,7 @@ class IgemmOutput {
         u8* piece = buffer(Fused::HAS_RESIDUAL ? m * CHUNKS + n : next_buffer_++ % BUFFERS);
         Sums relayed;
         PieceMask mask;
-        if constexpr (NORM_GRADIENT && !IS_CROWDED) relayed.load(p_.relay, place_of(m, n), 0);
+        if constexpr (NORM_GRADIENT) relayed.load(p_.relay, place_of(m, n));
         if constexpr (HAS_GATE) mask.spread(gates_[m][n]);
         if constexpr (!Fused::HAS_RESIDUAL) await_buffers<BUFFERS - 1>();
         stage(piece, &sums[m][RUN / 2 * n], n, zero, mask);
@@ -122,13 +120,8 @@ class IgemmOutput {
         if constexpr (Fused::HAS_STATISTICS)
           add_to_moments(piece, own_moments(n), int(p_.grid.pixels) - int(pixel_ + 64 * m));
         if constexpr (WRITES_MASK) mask.store(p_.relay, place_of(m, n));
-        if constexpr (NORM_GRADIENT) {
-#pragma unroll 1
-          for (int row = 0; row < 16; row += IS_CROWDED ? 8 : 16) {
-            if constexpr (IS_CROWDED) relayed.load(p_.relay, place_of(m, n), row);
-            relayed.add(p_.relay, piece, reinterpret_cast<const Norm*>(shared_ + AFFINE_AT) + RUN * n, own_moments(n));
-          }
-        }
+        if constexpr (NORM_GRADIENT)
+          relayed.add(p_.relay, piece, reinterpret_cast<const Norm*>(shared_ + AFFINE_AT) + RUN * n, own_moments(n));
       }
   }
 

@@ -57,9 +57,9 @@ class PieceMask {
   u32 words_[4] = {};
 };
 
-// Each lane takes two channels down `Rows` rows of the piece, so no lane needs another's sums. `raw` is brought to L2
+// Each lane takes two channels down the piece, so no lane needs another's sums. `raw` is brought to L2
 // while the tile is multiplied, and from there to registers by `load`.
-template <class Config, int Rows>
+template <class Config>
 class PieceSums {
   using T = typename Config::T;
 
@@ -70,16 +70,16 @@ class PieceSums {
       prefetch_to_l2(static_cast<const T*>(p.raw) + place.offset + channel);
   }
 
-  DEVICE void load(const RelayParams& p, PiecePlace place, int first_row) {
+  DEVICE void load(const RelayParams& p, PiecePlace place) {
     const u32 channel = min(place.column + threadIdx.x % 32 * 2, place.channels - 2);
     const u32* column = static_cast<const u32*>(p.raw) + channel / 2;
-    real_ = __ballot_sync(~0u, place.offset >= 0), first_row_ = first_row;
-    const auto offset = [&](int row) { return u32(max(__shfl_sync(~0u, place.offset, first_row + row), 0)) / 2; };
+    real_ = __ballot_sync(~0u, place.offset >= 0);
+    const auto offset = [&](int row) { return u32(max(__shfl_sync(~0u, place.offset, row), 0)) / 2; };
     if (!Config::SCATTER && real_ == ~0u) {
       column += offset(0);
-      UNROLLED (int row = 0; row < Rows; ++row) raw_[row] = column[row * (place.channels / 2)];
+      UNROLLED (int row = 0; row < 16; ++row) raw_[row] = column[row * (place.channels / 2)];
     } else {
-      UNROLLED (int row = 0; row < Rows; ++row) raw_[row] = column[offset(row)];
+      UNROLLED (int row = 0; row < 16; ++row) raw_[row] = column[offset(row)];
     }
   }
 
@@ -88,9 +88,9 @@ class PieceSums {
     const u32 lane = threadIdx.x % 32;
     const NormGradient<Config> first = channels[2 * lane], second = channels[2 * lane + 1];
     float2 own[2] = {};
-    UNROLLED (int row = 0; row < Rows; ++row) {
-      const u32 word = *reinterpret_cast<const u32*>(piece + swizzled(first_row_ + row, lane / 4) + lane % 4 * 4);
-      const float2 grad = unpack<T>(real_ >> (first_row_ + row) & 1 ? word : 0), raw = unpack<T>(raw_[row]);
+    UNROLLED (int row = 0; row < 16; ++row) {
+      const u32 word = *reinterpret_cast<const u32*>(piece + swizzled(row, lane / 4) + lane % 4 * 4);
+      const float2 grad = unpack<T>(real_ >> row & 1 ? word : 0), raw = unpack<T>(raw_[row]);
       first.add(p, own[0], grad.x, raw.x), second.add(p, own[1], grad.y, raw.y);
     }
     Packet<float2, 2> total = totals;
@@ -99,7 +99,7 @@ class PieceSums {
   }
 
  private:
-  u32 raw_[Rows], real_, first_row_;
+  u32 raw_[16], real_;
 };
 
 }  // namespace convfind

@@ -13,6 +13,7 @@
 //   Mixing           M and the offset
 #pragma once
 
+#include "common/prologue.cuh"
 #include "passes/channel.cuh"
 #include "passes/walk.cuh"
 
@@ -20,6 +21,7 @@ namespace convfind {
 
 // Writes partial[part][K][C + 2]: left^T x over the part's rows, then left's column sums, then zero.
 // With GRAM, left is x less its first row, which stands in for x too: a large mean then costs no accuracy.
+// It may then have a prologue without a shortcut, in which case `x` and `left` are raw.
 // A block owns SLICE channels of left, a warp 16 at a time, and streams tiles of ROWS rows through a ring.
 template <class Config>
 struct Moments {
@@ -41,6 +43,7 @@ struct Moments {
     float* partial;
     float a, b;
     int rows, parts;
+    PrologueParams prologue;
   };
 
   // Calls body(i, row, channel) for this thread's vectors in a tile that is `Width` channels wide.
@@ -82,9 +85,20 @@ struct Moments {
     };
     for (int step = 0; step < STAGES - 1; ++step) load(step);
 
+    constexpr bool KEEPS_CHANNELS = Config::HAS_PROLOGUE && SLICE == C && PASS_THREADS % (C / 8) == 0;
+    Prologue<Config> kept;
+    if constexpr (KEEPS_CHANNELS) kept = {p.prologue, threadIdx.x % (C / 8) * 8};
+    const auto input = [&](V loaded, int c, bool writes, int row) {
+      if constexpr (!Config::HAS_PROLOGUE) return loaded;
+      const auto prologue = KEEPS_CHANNELS ? kept : Prologue<Config>(p.prologue, c);
+      return prologue.apply(p.prologue, loaded, {}, writes, i64(row) * C + c);
+    };
+
     V pivots[GRAM ? ceil_div(ROWS * SLICE / 8, PASS_THREADS) : 1];
     if constexpr (GRAM)
-      for_vectors<SLICE>([&](int i, int, int c) { pivots[i] = c < C ? *reinterpret_cast<const V*>(p.x + c) : V{}; });
+      for_vectors<SLICE>([&](int i, int, int c) {
+        pivots[i] = c < C ? input(*reinterpret_cast<const V*>(p.x + c), c, false, 0) : V{};
+      });
 
     float products[STRIPS][WIDE / 8][4] = {}, sums[STRIPS][4] = {};
 #pragma unroll 1
@@ -97,7 +111,8 @@ struct Moments {
         for_vectors<SLICE>([&](int i, int row, int k) {
           if (top + row >= p.rows || first_channel + k >= K) return;
           V* const mine = reinterpret_cast<V*>(stage + row * LEFT_PITCH + 2 * k);
-          const V left = *mine, other = GRAM ? pivots[GRAM ? i : 0] : mine[OUT_AT / sizeof(V)];
+          const V left = input(*mine, k, true, top + row),
+                  other = GRAM ? pivots[GRAM ? i : 0] : mine[OUT_AT / sizeof(V)];
           float values[8];
           UNROLLED (int j = 0; j < 8; ++j)
             values[j] = GRAM ? left[j] - other[j] : passes(Config::ACTIVATION, other[j], p.a, p.b) ? left[j] : 0.f;

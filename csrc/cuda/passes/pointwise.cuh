@@ -18,7 +18,9 @@ struct BlockAffine {
   typename W::PerChannel scale, shift;
 
   DEVICE BlockAffine(const W& walk, const ChannelParams& p) {
-    if constexpr (Config::HAS_AFFINE) {
+    if constexpr (Config::PUBLISHED) {
+      scale = walk.table(p.coefficients, SCALE), shift = walk.table(p.coefficients, SHIFT);
+    } else if constexpr (Config::HAS_AFFINE) {
       A* const shared = reinterpret_cast<A*>(shared_memory());
       const int width = walk.p.lanes * W::CHANNELS, c = walk.slice * width + threadIdx.x;
       if (threadIdx.x < width && c < walk.p.channels) {
@@ -33,6 +35,24 @@ struct BlockAffine {
   }
 
   DEVICE A operator()(A x, int i) const { return Config::HAS_AFFINE ? fma(x, scale[i], shift[i]) : x; }
+};
+
+// What the first part of `Pointwise` does for each channel, for when the next convolution's prologue does the rest.
+template <class Config>
+struct Publish {
+  struct Params {
+    ChannelParams channel;
+    int channels;
+  };
+
+  static DEVICE void run(const Params& p) {
+    release_next_kernel();
+    await_previous_kernel();
+    const int c = blockIdx.x * PASS_THREADS + threadIdx.x;
+    if (c >= p.channels) return;
+    const Channel<typename Config::T, typename Config::StatisticT, typename Config::NormT> channel(p.channel, c);
+    channel.publish(p.channel, c, p.channels);
+  }
 };
 
 template <class Config>

@@ -1,4 +1,4 @@
-"""Gives every solver the relay operations as a pass, and lets a kernel that has them compete with that."""
+"""Gives every solver a prologue or the relay operations as a pass, with which a kernel that has them competes."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from ...core.epilogue import RELAYS
 from ...core.plan import Plan
 from ...core.problem import Problem
 from ...core.solver import Config, Solver
-from .. import relay
+from .. import prologue, relay
 from .adapted import Adapted
 
 _IN_KERNEL = "relay"  # the config's entry that says so
 
 
 def without_relay(problem: Problem) -> Problem:
-    return replace(problem, epilogue=tuple(op for op in problem.epilogue if op.kind not in RELAYS))
+    return replace(problem, prologue=(), epilogue=tuple(op for op in problem.epilogue if op.kind not in RELAYS))
 
 
 class Relayed(Solver):
@@ -45,7 +45,10 @@ class Relayed(Solver):
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         if self._whole and _IN_KERNEL in config:
             return self._whole.plan(problem, device, {name: n for name, n in config.items() if name != _IN_KERNEL})
-        return self._solver.plan(without_relay(problem), device, config) + relay.separately(problem, device)
+        plan = self._solver.plan(without_relay(problem), device, config)
+        if problem.prologue:
+            return prologue.separately(problem.prologue, problem.x, problem.dtype, device) + plan
+        return plan + relay.separately(problem, device)
 
 
 def for_problem(solver: Solver, problem: Problem) -> Solver:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ...core.device import Device
+from ...core.epilogue import RESIDUAL
 from ...core.plan import Constants, Kernel, Launch, Params, Plan, ceil_div
 from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
 from ...core.solver import Config, Solver
-from .. import epilogue, relay
+from .. import epilogue, prologue, relay
 from ..passes import reduce
 from . import hopper
 from .hopper import BOX_BYTES, ROW_BYTES
@@ -70,6 +71,7 @@ def _plan(problem: Problem, device: Device, rows: int) -> Plan:
     channel_blocks, tiles = ceil_div(channels, 64), n * bands * strips
     teams = min(tiles, max(1, device.processors // channel_blocks))
     constants = epilogue.constants(problem) | relay.constants(problem) | _constants(problem, rows)
+    constants |= prologue.constants(problem.prologue)
     constants |= {
         "DIRECTION": DIRECTIONS.index(problem.direction),
         "R": problem.w.shape[2],
@@ -95,11 +97,13 @@ def _plan(problem: Problem, device: Device, rows: int) -> Plan:
         "origin_w": walk.lower[1],
         "epilogue": epilogue.params(problem),
         "relay": relay.params(problem),
+        "prologue": prologue.params(problem.prologue, problem.x.shape[1]),
     }
     name = f"halo_sm90_{problem.direction}_{DTYPE_NAMES[problem.dtype]}_{rows}x{_WIDTH}"
     kernel = Kernel(name, "conv/halo_sm90.cuh", "HaloSm90", constants, 384)
     launch = Launch(kernel, (teams * channel_blocks,), params, shared, dependent=True)
-    return Plan((launch,)) + reduce.finish_statistics(problem, 2 * teams) + relay.finish(problem, device, 2 * teams)
+    finish = reduce.finish_statistics(problem, 2 * teams) + relay.finish(problem, device, 2 * teams)
+    return prologue.from_raw(Plan((launch,)), problem.prologue) + finish
 
 
 class HaloSm90(Solver):
@@ -117,7 +121,9 @@ class HaloSm90(Solver):
             return "its backward-weights takes only 3x3 filters"
         if problem.direction != "bwd_weights" and (c if problem.direction == "fwd" else k) > 64:
             return "it sums over at most 64 channels"
-        if problem.is_relay and [op.kind for op in problem.epilogue] != ["norm_gradient"]:
+        if problem.prologue and (RESIDUAL in problem.prologue or problem.x.shape[2:] != problem.y.shape[2:]):
+            return "its prologue takes no shortcut, and needs an output of the input's size"
+        if problem.is_relay and not problem.prologue and [op.kind for op in problem.epilogue] != ["norm_gradient"]:
             return "it relays only norm_gradient, and with no residual"
         return None if self.configs(problem, device) else "the filter and its halo do not fit in shared memory"
 

@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ...core.device import Device
+from ...core.epilogue import RESIDUAL
 from ...core.plan import Address, Int64, Kernel, Launch, Params, Plan, TensorMap, ceil_div
 from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
 from ...core.solver import Config, Solver
 from ...core.view import View
-from .. import epilogue, relay
+from .. import epilogue, prologue, relay
 from ..passes import reduce
 from ..passes.transpose import transpose
 from . import hopper, igemm_sm90_weights
@@ -88,7 +89,9 @@ class _Tiling:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tile_m + (0 if self.resident else self.tile_n)) * ROW_BYTES
+        return (
+            self.tile_m * (1 + (RESIDUAL in self.problem.prologue)) + (0 if self.resident else self.tile_n)
+        ) * ROW_BYTES
 
     def _fixed_bytes(self, buffers: int) -> int:
         filters = self.resident * self.steps * self.tile_n * ROW_BYTES
@@ -120,6 +123,8 @@ class _Tiling:
         channels = self.problem.output_view.shape[1]
         finishes_here = self.problem.has("statistics") or self.problem.is_relay
         if self.split and (self.shares < 2 or len(self.walk.phases) > 1 or finishes_here):
+            return False
+        if self.problem.is_relay and (self.consumers, self.tile_n) == (3, 256):  # it has no register to spare
             return False
         return self.stages >= 3 and self.tile_n < channels + 64
 
@@ -160,7 +165,7 @@ def _launch(tiling: _Tiling) -> Launch:
     listed = [phase for phase in walk.phases if phase.taps or problem.epilogue]
     taps = [tap for phase in listed for tap in phase.taps]
     firsts = [sum(len(phase.taps) for phase in listed[:index]) for index in range(len(listed))]
-    constants = epilogue.constants(problem) | relay.constants(problem)
+    constants = epilogue.constants(problem) | relay.constants(problem) | prologue.constants(problem.prologue)
     constants |= {
         "DIRECTION": DIRECTIONS.index(problem.direction),
         "CONSUMERS": tiling.consumers,
@@ -187,10 +192,13 @@ def _launch(tiling: _Tiling) -> Launch:
         "epilogue": epilogue.params(problem),
         "relay": relay.params(problem),
     }
+    source = walk.map(problem, tiling.tile_m)
     params: Params = {
-        "source": walk.map(problem, tiling.tile_m),
+        "source": source,
+        "shortcut": replace(source, address=Address("shortcut")) if RESIDUAL in problem.prologue else source,
         "filter": _filter(tiling)[0],
         "output": output,
+        "prologue": prologue.params(problem.prologue, problem.x.shape[1]),
         "chunks": tiling.chunks,
         **dict(zip(("lower_h", "lower_w", "step_h", "step_w"), (*walk.lower, *walk.step), strict=True)),
         "phase_count": len(listed),
@@ -211,7 +219,7 @@ def _plan(tiling: _Tiling) -> Plan:
         return first + Plan((sums,)) + reduce.finish_image(problem, tiling.shares)
     parts = tiling.blocks // tiling.column_tiles
     finish = reduce.finish_statistics(problem, parts) + relay.finish(problem, tiling.device, parts)
-    return first + Plan((_launch(tiling),)) + finish
+    return first + prologue.from_raw(Plan((_launch(tiling),)), problem.prologue) + finish
 
 
 class IgemmSm90(Solver):
@@ -233,6 +241,8 @@ class IgemmSm90(Solver):
             return "it computes no statistics in strided backward-data"
         if (problem.has("mask") or problem.has("gate")) and problem.output_view.shape[1] % 32:
             return "it moves a mask 32 channels at a time"
+        if problem.prologue and not walk.is_pointwise:
+            return "it would repeat a prologue for every tap"
         return None
 
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:

@@ -9,7 +9,7 @@ from ...core.device import Device
 from ...core.plan import Address, Float64, Int64, Plan, Step, Value, ceil_div
 from ...core.problem import Operand
 from ...core.view import View
-from .pointwise import pointwise, pointwise_outputs
+from .pointwise import pointwise, pointwise_outputs, publish
 from .pool import max_pool, max_pool_outputs, pool_constants, pool_params
 from .tail import Slope, Tail
 from .walk import THREADS, Style, Walk, activation_number, activation_params, given
@@ -40,9 +40,9 @@ def forward_outputs(tail: Tail, device: Device) -> dict[str, Operand]:
     return max_pool_outputs(tail) if tail.pool else pointwise_outputs(tail, device)
 
 
-def forward(tail: Tail, device: Device) -> tuple[Plan, dict[str, Operand]]:
-    """The plan on `FORWARD_INPUTS`, and what it writes."""
-    plan, outputs = max_pool(tail, device) if tail.pool else pointwise(tail, device)
+def forward(tail: Tail, device: Device, deferred: bool = False) -> tuple[Plan, dict[str, Operand]]:
+    """The plan on `FORWARD_INPUTS`, and what it writes. If `deferred`, it leaves `out` and `mask` to a prologue."""
+    plan, outputs = (publish if deferred else max_pool if tail.pool else pointwise)(tail, device)
     if tail.training and "statistics" not in tail.operands:
         plan = Plan((), {"statistics": 2 * tail.channels * tail.sum_dtype.itemsize}) + statistics(tail, device) + plan
     return plan, outputs

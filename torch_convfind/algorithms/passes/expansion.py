@@ -5,15 +5,17 @@ from __future__ import annotations
 import torch
 
 from ...core.device import Device
+from ...core.epilogue import Ops
 from ...core.plan import Address, Constants, Kernel, Launch, Params, Plan, ceil_div
 from ...core.problem import Operand
 from ...core.view import View
+from .. import prologue
 from .pointwise import channel_params
 from .reduce import PARTIALS, sum_partials
 from .tail import IDENTITY, Tail
 from .walk import MOST_ROWS, THREADS, activation_number
 
-FORWARD_INPUTS = ("x", "w", "gamma", "beta", "mean", "variance", "batches")
+FORWARD_INPUTS = ("x", "w", "gamma", "beta", "mean", "variance", "batches", "raw", "raw_coefficients")
 BACKWARD_INPUTS = ("grad", "out", "x", "w", "projection", "coefficients")
 
 _MOST_CHANNELS = 128  # a warp's products must fit its registers
@@ -27,8 +29,11 @@ def pays(channels: int, y: View, device: Device) -> bool:
     return fits and widened >= 2 * channels and 2 * y.numel > device.l2_bytes
 
 
-def forward(tail: Tail, channels: int, device: Device) -> tuple[Plan, dict[str, Operand]]:
-    """The plan on `FORWARD_INPUTS` for a tail whose input has so many `channels`, and what it writes."""
+def forward(tail: Tail, channels: int, device: Device, before: Ops = ()) -> tuple[Plan, dict[str, Operand]]:
+    """The plan on `FORWARD_INPUTS` for a tail whose input has so many `channels`, and what it writes.
+
+    With a prologue `before` it, which must have no shortcut, it also fills `x`.
+    """
     statistics = {"mean": Address("batch_mean"), "variance": Address("batch_variance")}
     params: Params = {
         **_addresses("x", "w", "moments"),
@@ -41,7 +46,9 @@ def forward(tail: Tail, channels: int, device: Device) -> tuple[Plan, dict[str, 
     outputs = {address.buffer: _floats(tail.channels) for address in statistics.values()} | {
         "projection": _floats(tail.channels + 1, channels)
     }
-    return _moments(tail, channels, device, gram=True) + project, outputs | {"coefficients": _floats(4, tail.channels)}
+    moments = prologue.from_raw(_moments(tail, channels, device, gram=True, before=before), before)
+    plan = moments.renamed({"coefficients": "raw_coefficients"}) + project
+    return plan, outputs | {"coefficients": _floats(4, tail.channels)}
 
 
 def backward(tail: Tail, w: View, device: Device) -> tuple[Plan, dict[str, Operand]]:
@@ -68,7 +75,7 @@ def backward(tail: Tail, w: View, device: Device) -> tuple[Plan, dict[str, Opera
     return plan, outputs if tail.activation == IDENTITY else outputs | {"g": Operand(tail.view, tail.dtype)}
 
 
-def _moments(tail: Tail, c: int, device: Device, gram: bool) -> Plan:
+def _moments(tail: Tail, c: int, device: Device, gram: bool, before: Ops = ()) -> Plan:
     k, wide, masks = c if gram else tail.channels, ceil_div(c, 16) * 16, not gram and tail.activation != IDENTITY
     slices = ceil_div(k, 256 if wide <= 32 else 128)
     width = ceil_div(k, 16 * slices) * 16
@@ -87,7 +94,7 @@ def _moments(tail: Tail, c: int, device: Device, gram: bool) -> Plan:
         "STAGES": _STAGES,
         "GRAM": gram,
     }
-    constants = {**constants, "ACTIVATION": activation_number(tail) if masks else 0}
+    constants = {**constants, **prologue.constants(before), "ACTIVATION": activation_number(tail) if masks else 0}
     a, b, *_ = *tail.activation.args, 0.0, 0.0
     params: Params = {
         "x": Address("x"),
@@ -99,6 +106,7 @@ def _moments(tail: Tail, c: int, device: Device, gram: bool) -> Plan:
         "b": b,
         "rows": tail.count,
         "parts": parts,
+        "prologue": prologue.params(before, c),
     }
     name = "convfind_covariance" if gram else "convfind_gradient_moments"
     kernel = Kernel(name, "passes/expansion.cuh", "Moments", constants, THREADS, resident)

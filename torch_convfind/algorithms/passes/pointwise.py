@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...core.device import Device
-from ...core.plan import Address, Float64, Plan, Value
+from ...core.plan import Address, Float64, Plan, Value, ceil_div
 from ...core.problem import Operand
 from ...core.view import View
 from .tail import Slope, Tail
@@ -16,8 +16,10 @@ from .walk import THREADS, Style, Walk, activation_number, activation_params, gi
 STYLE = Style(vectors=4, lanes=32, reversed=True, resident=3)
 
 
-def pointwise(tail: Tail, device: Device, source: str = "x", out: str = "out") -> tuple[Plan, dict[str, Operand]]:
-    """The plan, and what it writes. `out` may be `source`."""
+def pointwise(
+    tail: Tail, device: Device, source: str = "x", out: str = "out", from_coefficients: bool = False
+) -> tuple[Plan, dict[str, Operand]]:
+    """The plan, and what it writes. `out` may be `source`. With `from_coefficients`, on a GPU, `publish` has run."""
     walk = Walk.over(tail.view, tail, device, STYLE)
     masks = tail.slope is Slope.FROM_MASK
     params = {
@@ -31,8 +33,17 @@ def pointwise(tail: Tail, device: Device, source: str = "x", out: str = "out") -
         "walk": walk.params,
     }
     flags = {"HAS_RESIDUAL": "residual" in tail.operands, "HAS_FACTORS": "factors" in tail.operands, "MASK": masks}
-    step = walk.step("pointwise", "Pointwise", tail, params, channel_constants(tail) | flags, channel_bytes(tail))
+    constants = channel_constants(tail) | flags | {"PUBLISHED": from_coefficients}
+    step = walk.step("pointwise", "Pointwise", tail, params, constants, channel_bytes(tail))
     return Plan((step,)), pointwise_outputs(tail, device, out)
+
+
+def publish(tail: Tail, device: Device) -> tuple[Plan, dict[str, Operand]]:
+    """On a GPU, `pointwise` as far as the coefficients and running statistics. Its other outputs stay unwritten."""
+    params: dict[str, Value] = {"channel": channel_params(tail), "channels": tail.channels}
+    walk, blocks = Walk.over(tail.view, tail, device, STYLE), ceil_div(tail.channels, THREADS)
+    step = walk.step("pointwise", "Publish", tail, params, channel_constants(tail), blocks=blocks)
+    return Plan((step,)), pointwise_outputs(tail, device)
 
 
 def pointwise_outputs(tail: Tail, device: Device, out: str = "out") -> dict[str, Operand]:
@@ -64,6 +75,7 @@ def channel_constants(tail: Tail) -> dict[str, Any]:
         "StatisticT": tail.sum_dtype if tail.training else tail.norm_dtype,
         "NormT": tail.norm_dtype,
         "HAS_AFFINE": tail.norm is not None or "bias" in tail.operands or tail.slope is not None,
+        "PUBLISHED": False,
         "ACTIVATION": activation_number(tail),
     }
 

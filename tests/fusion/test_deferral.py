@@ -1,0 +1,137 @@
+"""A site leaves its pass to the next convolution's prologue: on a GPU, or else in the emulator."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchvision.models.resnet import BasicBlock, Bottleneck
+
+from torch_convfind.algorithms.passes import expansion
+from torch_convfind.core.device import H100
+from torch_convfind.core.view import View
+from torch_convfind.ops import deferral, routes
+from torch_convfind.rewrite import turning
+
+from .neighbours import assert_as_accurate, gradients, on_hopper_kernels, stage
+
+
+class Counts:
+    """Outputs that were left unwritten, and those of them that a pass then had to write."""
+
+    deferred = by_a_pass = 0
+
+
+@pytest.fixture
+def counts(kernels, monkeypatch):
+    """Every site defers if it can. What it leaves is poisoned, since the allocator may hand out the right values."""
+    counted, apply, finish = Counts(), routes._apply_through_passes, deferral.finish
+
+    def poisoning(*args):
+        result = apply(*args)
+        out = result[0] if type(result) is tuple else result
+        if (left := getattr(out.grad_fn, "pending", deferral.NOTHING)).ops:
+            counted.deferred += 1
+            out.data.fill_(torch.nan)
+            if left.mask is not None:
+                left.mask.data.fill_(0x55)
+        return result
+
+    def counting(*args):
+        counted.by_a_pass += 1
+        finish(*args)
+
+    monkeypatch.setattr(routes, "_apply_through_passes", poisoning)
+    monkeypatch.setattr(deferral, "finish", counting)
+    monkeypatch.setattr(deferral, "pays", lambda view, device: True)
+    with on_hopper_kernels(monkeypatch):
+        yield counted
+
+
+@pytest.mark.parametrize(("widens", "deferred", "by_a_pass"), [(False, 6, 1), (True, 4, 0)])
+def test_each_reader_writes_its_input_and_nothing_changes(kernels, counts, monkeypatch, widens, deferred, by_a_pass):
+    monkeypatch.setattr(expansion, "pays", lambda channels, y, device: widens and y.shape[1] > channels)
+    stock, fused = stage(kernels)
+    assert_as_accurate(stock, fused)
+    assert (counts.deferred, counts.by_a_pass) == (deferred, by_a_pass)
+    torch.testing.assert_close(fused.state_dict(), stock.state_dict(), rtol=2e-2, atol=2e-3)
+
+    replayed = gradients(fused)
+    monkeypatch.setattr(routes, "saving_hooks", lambda _: True)
+    for ours, apart in zip(replayed, gradients(fused), strict=True):
+        assert (ours - apart).norm() <= 1e-2 * apart.norm()
+    assert counts.deferred == 2 * deferred
+
+
+def unit(conv=None, activation=nn.ReLU):
+    conv = conv or nn.Conv2d(128, 128, 1, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(conv.out_channels), activation())
+
+
+class Branching(nn.Sequential):
+    def forward(self, x):
+        return self[0](x) if x.isfinite().all() else x
+
+
+class Broadcasting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.offset = unit(activation=nn.Identity), nn.Parameter(torch.ones(128, 1, 1))
+
+    def forward(self, x):
+        return (self.inner(x) + self.offset).relu()
+
+
+class ReadingFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = unit()
+
+    def forward(self, x):
+        return x.mean() + self.inner(x)
+
+
+def hooked():
+    module = unit()
+    module.register_forward_pre_hook(lambda module, inputs: inputs[0] * 2)
+    return module
+
+
+READERS = {
+    "hooked": hooked,
+    "not traceable": lambda: Branching(unit()),
+    "another user first": ReadingFirst,
+    "falls back": Broadcasting,
+    "no convolution": nn.Tanh,
+    "no BatchNorm": lambda: nn.Sequential(nn.Conv2d(128, 128, 1), nn.ReLU()),
+    "grouped": lambda: unit(nn.Conv2d(128, 128, 1, groups=2, bias=False)),
+    "wide 3x3": lambda: unit(nn.Conv2d(128, 128, 3, padding=1, bias=False)),
+    "reflected": lambda: unit(nn.Conv2d(128, 128, 3, padding=1, padding_mode="reflect", bias=False)),
+    "uneven padding": lambda: unit(nn.Conv2d(128, 128, (1, 2), padding="same", bias=False)),
+    "forking": lambda: BasicBlock(128, 128),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("reader", READERS)
+def test_any_other_reader_gets_a_written_value(kernels, counts, reader):
+    stock, fused = stage(kernels, Bottleneck(128, 32), READERS[reader]())
+    assert_as_accurate(stock, fused)
+    assert counts.deferred >= 3
+    assert all(one.isfinite().all() for one in gradients(fused))
+
+
+def test_an_nchw_model_gets_its_output_written_and_turned_back(kernels, counts, monkeypatch):
+    monkeypatch.setattr(turning, "pays", lambda x: True)
+    stock, fused = (model.to(memory_format=torch.contiguous_format) for model in stage(kernels))
+    assert_as_accurate(stock, fused, nchw=True)
+    assert (counts.deferred, counts.by_a_pass) == (6, 1)
+
+
+def test_hooks_on_saved_tensors_never_see_an_unwritten_mask(kernels, counts):
+    assert_as_accurate(*stage(kernels), run=lambda model, x: checkpoint(model, x, use_reentrant=False))
+    assert counts.deferred == 0
+
+
+def test_it_is_kept_for_images_that_outgrow_the_cache():
+    assert deferral.pays(View.dense((128, 64, 56, 56), channels_last=True), H100)
+    assert not deferral.pays(View.dense((128, 256, 14, 14), channels_last=True), H100)
