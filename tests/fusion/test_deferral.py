@@ -75,10 +75,11 @@ class Branching(nn.Sequential):
 class Broadcasting(nn.Module):
     def __init__(self):
         super().__init__()
-        self.inner, self.offset = unit(activation=nn.Identity), nn.Parameter(torch.ones(128, 1, 1))
+        self.first, self.second = unit(), unit(activation=nn.Identity)
 
     def forward(self, x):
-        return (self.inner(x) + self.offset).relu()
+        offset = x.mean((2, 3), keepdim=True)
+        return (self.second(self.first(x)) + offset).relu()
 
 
 class ReadingFirst(nn.Module):
@@ -107,13 +108,15 @@ READERS = {
     "wide 3x3": lambda: unit(nn.Conv2d(128, 128, 3, padding=1, bias=False)),
     "reflected": lambda: unit(nn.Conv2d(128, 128, 3, padding=1, padding_mode="reflect", bias=False)),
     "uneven padding": lambda: unit(nn.Conv2d(128, 128, (1, 2), padding="same", bias=False)),
+    "widening": lambda: nn.Sequential(unit(nn.Conv2d(128, 256, 1, bias=False)), nn.Conv2d(256, 128, 1)),
     "forking": lambda: BasicBlock(128, 128),
 }
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("reader", READERS)
-def test_any_other_reader_gets_a_written_value(kernels, counts, reader):
+def test_any_other_reader_gets_a_written_value(kernels, counts, monkeypatch, reader):
+    monkeypatch.setattr(expansion, "pays", lambda channels, y, device: y.shape[1] == 256)
     stock, fused = stage(kernels, Bottleneck(128, 32), READERS[reader]())
     assert_as_accurate(stock, fused)
     assert counts.deferred >= 3
@@ -125,6 +128,15 @@ def test_an_nchw_model_gets_its_output_written_and_turned_back(kernels, counts, 
     stock, fused = (model.to(memory_format=torch.contiguous_format) for model in stage(kernels))
     assert_as_accurate(stock, fused, nchw=True)
     assert (counts.deferred, counts.by_a_pass) == (6, 1)
+
+
+def test_a_reader_that_cannot_stay_turned_gets_a_written_copy(kernels, counts, monkeypatch):
+    monkeypatch.setattr(turning, "pays", lambda x: True)
+    stock, fused = stage(kernels)
+    for model in (stock, fused):
+        model[0].to(memory_format=torch.contiguous_format)  # the next block's weights stay channels-last
+    assert_as_accurate(stock, fused, nchw=True)
+    assert (counts.deferred, counts.by_a_pass) >= (3, 1)
 
 
 def test_hooks_on_saved_tensors_never_see_an_unwritten_mask(kernels, counts):

@@ -58,7 +58,7 @@ class Solution(Result):
         return self._candidate
 
     def run(self, *inputs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        """The output, outside autograd, of operands in the order of `problem.inputs`; with statistics, both."""
+        """The output, outside autograd, of operands in the order of `problem.inputs`; or all `problem.outputs`."""
         expected = self.problem.inputs
         if len(inputs) != len(expected):
             raise TypeError(f"{self.problem.direction} takes {', '.join(expected)}, but got {len(inputs)} operands")

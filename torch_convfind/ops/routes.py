@@ -107,10 +107,10 @@ class ThroughPasses:
         reaches_back: bool = False,
         deferred: Ops = (),
     ) -> None:
-        self.deferred = deferred
-        relays = relay.epilogue_for(passes.tail)
-        self.offer, self.reaches_back = relay.Offer(relays, self._lend) if relays else None, reaches_back
         self.geometry, self.epilogue, self.copy, self.passes, self.drop = geometry, epilogue, copy, passes, drop
+        self.reaches_back, self.deferred = reaches_back, deferred
+        relays = relay.epilogue_for(passes.tail)
+        self.offer = relay.Offer(relays, self._lend) if relays else None
         self.forward = Replays(self._forward, FUSED_PYTHON_US, are_alike=True).run
         self.backward = Replays(self._backward, FUSED_PYTHON_US).run
 
@@ -123,9 +123,7 @@ class ThroughPasses:
             batches.add_(1)  # the pass divides by this count, and so cannot be the one to raise it
         others = (factors, mean, variance, batches)
         if tail.slope is None:
-            return self.forward(
-                state.scope, ((), ()), x, w, bias, gamma, beta, residual, *others, *deferral.NOTHING[1:]
-            )[0], x
+            return self.forward(state.scope, ((), ()), x, w, bias, gamma, beta, residual, *others)[0], x
         result = _apply_through_passes(x, w, bias, gamma, beta, residual, (self, others, forks))
         return result if forks else (result, x)
 
@@ -141,13 +139,9 @@ class ThroughPasses:
         if self.geometry and self.copy:
             w = self.copy.of(w)
             inputs = (x, w, bias) if bias is not None and tail.norm else (x, w)
-            made = before and deferral.convolve(
-                self.geometry, self.epilogue, inputs, deferral.Pending(before, *pending), scope
-            )
-            y, statistics, *_ = (
-                *(made or choose_forward(self.geometry, self.epilogue, inputs, scope).run(*inputs)),
-                None,
-            )
+            problem = self.geometry, self.epilogue, inputs
+            made = deferral.convolve(*problem, deferral.Pending(before, *pending), scope) if before else None
+            y, statistics, *_ = *(made or choose_forward(*problem, scope).run(*inputs)), None
         raw = laid_out(x if y is None else y, tail.view)
         if residual is not None:
             residual = laid_out(residual, tail.view)
@@ -191,9 +185,8 @@ class _ThroughPasses(torch.autograd.Function):
         source: Any = x.grad_fn if route.reaches_back else None
         before, *pending = getattr(source, "pending", deferral.NOTHING)
         after = route.deferred if route.deferred and not saving_hooks(False) else ()  # a hook would read the mask
-        out, shortcut, *saved = route.forward(
-            scope, (before, after), x, w, bias, gamma, beta, residual, *others, *pending
-        )
+        operands = x, w, bias, gamma, beta, residual, *others, *pending
+        out, shortcut, *saved = route.forward(scope, (before, after), *operands)
         if before:
             source.pending = deferral.NOTHING
         if after:
