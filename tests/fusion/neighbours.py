@@ -37,6 +37,7 @@ def _emulated_choice(direction, geometry, epilogue, inputs, like, scope, prologu
 
 def on_hopper_kernels(monkeypatch):
     """A context in which the neighbours' work is done by the Hopper solvers, with their first configs."""
+    monkeypatch.setattr(relay, "pays", lambda view, device: True)
     if HAS_GPU:
         return cf.using("halo_sm90", "igemm_sm90", "igemm_sm80")
     for module in (relay, deferral):

@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.models.resnet import BasicBlock
 
 from torch_convfind.algorithms.passes import expansion
 from torch_convfind.core.device import H100
 from torch_convfind.core.view import View
 from torch_convfind.ops import deferral, routes
+from torch_convfind.ops.fused import routes as routes_by_call
 from torch_convfind.rewrite import turning
 
 from .neighbours import assert_as_accurate, gradients, on_hopper_kernels, stage
@@ -29,11 +30,9 @@ def counts(kernels, monkeypatch):
     def poisoning(*args):
         result = apply(*args)
         out = result[0] if type(result) is tuple else result
-        if (left := getattr(out.grad_fn, "pending", deferral.NOTHING)).ops:
+        if getattr(out.grad_fn, "pending", deferral.NOTHING).ops:
             counted.deferred += 1
             out.data.fill_(torch.nan)
-            if left.mask is not None:
-                left.mask.data.fill_(0x55)
         return result
 
     def counting(*args):
@@ -47,19 +46,20 @@ def counts(kernels, monkeypatch):
         yield counted
 
 
-@pytest.mark.parametrize(("widens", "deferred", "by_a_pass"), [(False, 6, 1), (True, 4, 0)])
-def test_each_reader_writes_its_input_and_nothing_changes(kernels, counts, monkeypatch, widens, deferred, by_a_pass):
+@pytest.mark.parametrize("widens", [False, True])
+def test_each_reader_writes_its_input_and_nothing_changes(kernels, counts, monkeypatch, widens):
     monkeypatch.setattr(expansion, "pays", lambda channels, y, device: widens and y.shape[1] > channels)
     stock, fused = stage(kernels)
     assert_as_accurate(stock, fused)
-    assert (counts.deferred, counts.by_a_pass) == (deferred, by_a_pass)
+    assert (counts.deferred, counts.by_a_pass) == (4, 0)
     torch.testing.assert_close(fused.state_dict(), stock.state_dict(), rtol=2e-2, atol=2e-3)
 
     replayed = gradients(fused)
-    monkeypatch.setattr(routes, "saving_hooks", lambda _: True)
+    monkeypatch.setattr(deferral, "pays", lambda view, device: False)
+    routes_by_call.clear()
     for ours, apart in zip(replayed, gradients(fused), strict=True):
         assert (ours - apart).norm() <= 1e-2 * apart.norm()
-    assert counts.deferred == 2 * deferred
+    assert counts.deferred == 8
 
 
 def unit(conv=None, activation=nn.ReLU):
@@ -102,7 +102,6 @@ READERS = {
     "not traceable": lambda: Branching(unit()),
     "another user first": ReadingFirst,
     "falls back": Broadcasting,
-    "no convolution": nn.Tanh,
     "no BatchNorm": lambda: nn.Sequential(nn.Conv2d(128, 128, 1), nn.ReLU()),
     "grouped": lambda: unit(nn.Conv2d(128, 128, 1, groups=2, bias=False)),
     "wide 3x3": lambda: unit(nn.Conv2d(128, 128, 3, padding=1, bias=False)),
@@ -117,31 +116,40 @@ READERS = {
 @pytest.mark.parametrize("reader", READERS)
 def test_any_other_reader_gets_a_written_value(kernels, counts, monkeypatch, reader):
     monkeypatch.setattr(expansion, "pays", lambda channels, y, device: y.shape[1] == 256)
-    stock, fused = stage(kernels, Bottleneck(128, 32), READERS[reader]())
+    stock, fused = stage(kernels, unit(), READERS[reader]())
     assert_as_accurate(stock, fused)
-    assert counts.deferred >= 3
+    assert counts.deferred >= 1
     assert all(one.isfinite().all() for one in gradients(fused))
 
 
 def test_an_nchw_model_gets_its_output_written_and_turned_back(kernels, counts, monkeypatch):
     monkeypatch.setattr(turning, "pays", lambda x: True)
-    stock, fused = (model.to(memory_format=torch.contiguous_format) for model in stage(kernels))
+    stock, fused = (model.to(memory_format=torch.contiguous_format) for model in stage(kernels, unit(), unit()))
     assert_as_accurate(stock, fused, nchw=True)
-    assert (counts.deferred, counts.by_a_pass) == (6, 1)
+    assert (counts.deferred, counts.by_a_pass) == (2, 1)
 
 
 def test_a_reader_that_cannot_stay_turned_gets_a_written_copy(kernels, counts, monkeypatch):
     monkeypatch.setattr(turning, "pays", lambda x: True)
-    stock, fused = stage(kernels)
+    stock, fused = stage(kernels, unit(), unit())
     for model in (stock, fused):
         model[0].to(memory_format=torch.contiguous_format)  # the next block's weights stay channels-last
     assert_as_accurate(stock, fused, nchw=True)
-    assert (counts.deferred, counts.by_a_pass) >= (3, 1)
+    assert (counts.deferred, counts.by_a_pass) == (2, 2)
 
 
-def test_hooks_on_saved_tensors_never_see_an_unwritten_mask(kernels, counts):
+def test_checkpointing_recomputes_written_values(kernels, counts):
     assert_as_accurate(*stage(kernels), run=lambda model, x: checkpoint(model, x, use_reentrant=False))
-    assert counts.deferred == 0
+    assert counts.deferred == 8
+
+
+def test_hooks_on_saved_tensors_see_only_written_values(kernels, counts):
+    def run(model, x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+            return model(x)
+
+    assert_as_accurate(*stage(kernels), run=run)
+    assert counts.deferred == 4
 
 
 def test_it_is_kept_for_images_that_outgrow_the_cache():

@@ -7,6 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_convfind as cf
 from torch_convfind.algorithms.passes import expansion
+from torch_convfind.core.device import H100
+from torch_convfind.core.view import View
 from torch_convfind.ops import relay
 from torch_convfind.ops.tail import Passes
 
@@ -102,3 +104,8 @@ def test_compiled_autograd_does_without(kernels, begun):
         found = gradients(fused)
     for ours, right in zip(found, expected, strict=True):
         assert (ours - right).norm() <= 2e-2 * right.norm()
+
+
+def test_it_is_kept_for_large_images():
+    assert relay.pays(View.dense((128, 128, 28, 28), channels_last=True), H100)
+    assert not relay.pays(View.dense((128, 512, 7, 7), channels_last=True), H100)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -17,8 +16,7 @@ from torch_convfind.search.check import Trial, WrongResult
 from ..harness import EPILOGUES, HALVES, HAS_GPU, assert_compiles_cleanly, half_problem, load, seeded, verify
 from .test_relay import BATCH, in_kernel
 
-INNER, BLOCK = ("scale_shift", "relu"), ("scale_shift", "residual", "relu", "mask")
-CLAMPED, LINEAR = ("scale_shift", Op("clamp", (0.0, 1.0))), ("scale_shift", "residual")
+INNER, CLAMPED, LINEAR = ("scale_shift", "relu"), ("scale_shift", Op("clamp", (0.0, 1.0))), ("scale_shift",)
 
 
 def with_statistics(input, weight, prologue, **options):
@@ -41,7 +39,7 @@ def test_any_shape(solver, data):
         padding=[size // 2 * dilation for size in taps],
         dilation=dilation,
         dtype=data.draw(st.sampled_from(HALVES)),
-        prologue=data.draw(st.sampled_from([INNER, CLAMPED] if is_halo else [INNER, BLOCK, CLAMPED, LINEAR])),
+        prologue=data.draw(st.sampled_from([INNER, CLAMPED, LINEAR])),
         epilogue=data.draw(st.sampled_from([(), *EPILOGUES])),
     )
     assume(offered := in_kernel(solver, problem))
@@ -51,7 +49,7 @@ def test_any_shape(solver, data):
 @pytest.mark.parametrize(
     ("solver", "c", "taps", "prologue", "config"),
     [
-        ("igemm_sm90", 136, 1, BLOCK, {"tile_m": 128, "tile_n": 64, "pingpong": 1, "resident": 0}),
+        ("igemm_sm90", 136, 1, INNER, {"tile_m": 128, "tile_n": 64, "pingpong": 1, "resident": 0}),
         ("igemm_sm90", 72, 1, CLAMPED, {"tile_m": 192, "tile_n": 64, "resident": 1}),
         ("halo_sm90", 24, 3, INNER, {"rows": 8}),
     ],
@@ -61,7 +59,7 @@ def test_over_many_tiles(solver, c, taps, prologue, config):
     verify(solver, problem, {"relay": 1} if HAS_GPU else {"relay": 1, **config})
 
 
-@pytest.mark.parametrize("prologue", [INNER, BLOCK, LINEAR], ids=str)
+@pytest.mark.parametrize("prologue", [INNER, LINEAR], ids=str)
 def test_a_pass_goes_before_any_other_solver(prologue):
     problem = with_statistics((2, 24, 7, 5), (10, 24, 3, 3), prologue, stride=2)
     assert not in_kernel("igemm_sm90", problem)
@@ -69,16 +67,14 @@ def test_a_pass_goes_before_any_other_solver(prologue):
     verify("aten", problem)
 
 
-@pytest.mark.parametrize("name", ["x", "mask"])
-def test_the_check_sees_one_value_left_unwritten(name):
+def test_the_check_sees_one_wrong_value_in_x():
     def spoil(tensors):
-        values = tensors[name].as_strided((tensors[name].numel(),), (1,))
-        values[-1] = 0xFF if name == "mask" else torch.nan
+        tensors["x"][-1, -1, -1, -1] += 1
 
-    problem = with_statistics((2, 24, 7, 5), (24, 24, 1, 1), BLOCK)
+    problem = with_statistics((2, 24, 7, 5), (24, 24, 1, 1), INNER)
     plan = next(registry.candidates("aten", problem, H100)).plan + Plan((Call(spoil),))
     executable, where = load(plan, problem.inputs, problem.outputs)
-    with pytest.raises(WrongResult, match=f"prologue made a wrong {name}"):
+    with pytest.raises(WrongResult, match="prologue made a wrong x"):
         Trial(problem, where, exact=False).check(executable)
 
 
@@ -89,7 +85,7 @@ def test_the_check_sees_one_value_left_unwritten(name):
         ({"direction": "bwd_data"}, "goes with a forward"),
         ({"prologue": (RELU,)}, "a prologue is scale_shift"),
         ({"prologue": (SCALE_SHIFT, Op("gelu"))}, "a prologue is scale_shift"),
-        ({"prologue": (SCALE_SHIFT, MASK)}, "follows relu or clamp"),
+        ({"prologue": (SCALE_SHIFT, MASK)}, "a prologue is scale_shift"),
         ({"epilogue": (SCALE_SHIFT,)}, "belongs in the prologue"),
     ],
 )
@@ -99,15 +95,15 @@ def test_other_uses_are_refused(change, cause):
 
 
 def test_a_record_names_it():
-    problem = with_statistics((2, 8, 5, 5), (8, 8, 1, 1), BLOCK)
+    problem = with_statistics((2, 8, 5, 5), (8, 8, 1, 1), INNER)
     assert parse_problem(describe_problem(problem)) == problem
-    assert str(problem).endswith("scale_shift> residual> relu> mask> +statistics")
+    assert str(problem).endswith("scale_shift> relu> +statistics")
 
 
 @pytest.mark.parametrize(
     ("solver", "problem"),
     [
-        ("igemm_sm90", with_statistics((128, 1024, 14, 14), (256, 1024, 1, 1), BLOCK)),
+        ("igemm_sm90", with_statistics((128, 1024, 14, 14), (256, 1024, 1, 1), INNER)),
         ("halo_sm90", with_statistics((128, 64, 56, 56), (64, 64, 3, 3), INNER, padding=1)),
     ],
     ids=str,

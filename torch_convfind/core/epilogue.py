@@ -55,8 +55,8 @@ class Op(NamedTuple):
     | `gate` | `mask` | zeroes the output where its bit is clear |
     | `norm_gradient` | `raw`, laid out as the output, and `coefficients` | see `norm_gradient()` |
 
-    A prologue is `scale_shift`, which applies the first two rows of `coefficients` to `raw`, and then any of `residual`
-    (whose operand is `shortcut`), one of `PROLOGUE_ACTIVATIONS` and `mask`. It fills the inputs `x` and `mask`.
+    A prologue is `scale_shift`, which applies the first two rows of `coefficients` to `raw`, and then perhaps one of
+    `PROLOGUE_ACTIVATIONS`. It fills the input `x`.
     """
 
     kind: str

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 
-from .epilogue import GATE, MASK, PROLOGUE_ACTIVATIONS, RELAYS, RELU, RESIDUAL, Op, Ops, find_op, validate_ops
+from .epilogue import GATE, PROLOGUE_ACTIVATIONS, RELAYS, RELU, Op, Ops, find_op, validate_ops
 from .view import View
 
 Direction = Literal["fwd", "bwd_data", "bwd_weights"]
@@ -122,12 +122,10 @@ class Problem:
             )
         if self.prologue:
             first, *rest = (op.kind for op in self.prologue)
-            if first != "scale_shift" or not set(rest) <= {"residual", "mask", *PROLOGUE_ACTIVATIONS}:
-                raise ValueError("a prologue is scale_shift, and then any of residual, relu or clamp, and mask")
+            if first != "scale_shift" or not set(rest) <= set(PROLOGUE_ACTIVATIONS):
+                raise ValueError("a prologue is scale_shift, and then perhaps relu or clamp")
             if self.direction != "fwd" or kinds.intersection(RELAYS):
-                raise ValueError("a prologue goes with a forward convolution that writes no mask of its own")
-            if "mask" in rest and not {"relu", "clamp"}.intersection(rest):
-                raise ValueError("a prologue's mask follows relu or clamp")
+                raise ValueError("a prologue goes with a forward convolution that writes no mask")
         elif "mask" in kinds:
             if self.direction != "fwd" or RELU not in self.epilogue:
                 raise ValueError("mask follows a forward convolution's relu")
@@ -215,9 +213,7 @@ class Problem:
         if self.has("norm_gradient"):
             inputs |= {"raw": Operand(self.x, self.dtype), "coefficients": self._table(self.x, 4)}
         if self.prologue:
-            inputs["coefficients"] = self._table(self.x, 4)
-            inputs |= dict.fromkeys(["shortcut"] * (RESIDUAL in self.prologue) + ["x"], inputs["raw"])
-            inputs |= {"mask": _mask(self.x)} if MASK in self.prologue else {}
+            inputs |= {"coefficients": self._table(self.x, 4), "x": inputs["raw"]}
         return inputs
 
     @property

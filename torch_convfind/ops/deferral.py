@@ -1,6 +1,6 @@
 """Lets a site leave its normalising pass to the prologue of the convolution that reads its output.
 
-The site returns that output, and saves its mask, with neither written yet, and leaves a `Pending` on its autograd node.
+The site returns that output unwritten, and leaves a `Pending` on its autograd node.
 Only a program that `fuse` made asks for this, for a value that nothing else has seen, and unless the value goes
 straight to such a reader it must be given to `settle` first.
 """
@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ..algorithms import prologue
-from ..algorithms.passes.tail import IDENTITY, Slope, Tail
+from ..algorithms.passes.tail import IDENTITY, Tail
 from ..core.device import Device
-from ..core.epilogue import MASK, PROLOGUE_ACTIVATIONS, RESIDUAL, SCALE_SHIFT, Ops
+from ..core.epilogue import PROLOGUE_ACTIVATIONS, SCALE_SHIFT, Ops
 from ..core.problem import Geometry
 from ..core.view import View
 from ..dispatch.cache import choose
@@ -30,8 +30,6 @@ class Pending(NamedTuple):
     ops: Ops = ()
     raw: Any = None
     coefficients: Any = None
-    shortcut: Any = None
-    mask: Any = None
 
 
 NOTHING = Pending()
@@ -45,12 +43,11 @@ def pays(view: View, device: Device) -> bool:
 def prologue_for(tail: Tail, device: torch.device) -> Ops:
     """This tail's pass as a prologue, if it is worth deferring."""
     view, activation = tail.view, tail.activation
-    if not relay.epilogue_for(tail) or activation.kind not in PROLOGUE_ACTIVATIONS or view.is_contiguous:
+    if activation.kind not in PROLOGUE_ACTIVATIONS or "residual" in tail.operands or view.is_contiguous:
         return ()
-    if view.shape[1] % 8 or not (relay.has_kernels(device) and pays(view, eligibility.target(device)[0])):
+    if not (relay.epilogue_for(tail, device) and pays(view, eligibility.target(device)[0])):
         return ()
-    ops = (SCALE_SHIFT, *[RESIDUAL] * ("residual" in tail.operands), *[activation] * (activation != IDENTITY))
-    return (*ops, MASK) if tail.slope is Slope.FROM_MASK else ops
+    return (SCALE_SHIFT,) if activation == IDENTITY else (SCALE_SHIFT, activation)
 
 
 def settle(value: Any) -> bool:
@@ -65,8 +62,8 @@ def settle(value: Any) -> bool:
 
 
 def finish(x: Tensor, pending: Pending) -> None:
-    ops, raw, coefficients, shortcut, mask = pending
-    _pass(ops, View(tuple(x.shape), x.stride()), x.dtype, x.device).run(raw, coefficients, shortcut, x, mask)
+    ops, raw, coefficients = pending
+    _pass(ops, View(tuple(x.shape), x.stride()), x.dtype, x.device).run(raw, coefficients, x)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -80,10 +77,10 @@ def convolve(
     geometry: Geometry, epilogue: Ops, inputs: Sequence[Tensor], pending: Pending, scope: Scope
 ) -> list[Tensor] | None:
     """Writes the first of `inputs`. Returns the convolution's outputs if the same plan has made them."""
-    (x, w, *bias), (ops, raw, *others, mask) = inputs, pending
+    (x, w, *bias), (ops, raw, coefficients) = inputs, pending
     # No other layer has a kernel with a prologue, so Find would have nothing to compare.
-    if geometry.stride == (1, 1) and (w.shape[2:] == (1, 1) or (w.shape[1] <= 64 and RESIDUAL not in ops)):
-        operands = [one for one in (raw, w, *bias, *others, x, mask) if one is not None]
+    if geometry.stride == (1, 1) and (w.shape[2:] == (1, 1) or w.shape[1] <= 64):
+        operands = raw, w, *bias, coefficients, x
         choice = choose("fwd", geometry, epilogue, operands, None, scope, ops)
         if choice and relay.is_known(choice):
             return choice.run(*operands)

@@ -104,13 +104,8 @@ class Expansion:
     def _forward(
         self, scope: Scope, before: Ops, x: Tensor, w: Tensor, gamma: Tensor, beta: Tensor, residual: Any, *others: Any
     ) -> Sequence[Any]:
-        running, pending = others[:3], deferral.Pending(before, *others[3:])
-        if RESIDUAL in before:
-            deferral.finish(x, pending)
-            pending = deferral.NOTHING
         view, x, w = self.tail.view, laid_out(x, self.x), self.copy.of(w)
-        statistics = self._statistics(pending.ops).run(x, w, gamma, beta, *running, pending.raw, pending.coefficients)
-        mean, variance, projection, coefficients = statistics
+        mean, variance, projection, coefficients = self._statistics(before).run(x, w, gamma, beta, *others)
         inputs = (x, w, mean, variance, gamma, beta, *[residual] * (residual is not None))
         choice = choose("fwd", _POINTWISE, self.epilogue, inputs, None, scope)
         if choice and not choice.is_stock and choice.problem.y == view:

@@ -101,7 +101,8 @@ def _plan(call: Call) -> tuple[Route, bool]:
     call.require_passes()
     if geometry is None:
         passes = Passes(call.tail(View(tuple(x.shape), x.stride())), x.device)
-        return ThroughPasses(None, (), None, passes, extras.drop), passes.tail.pool != extras.pool
+        route = ThroughPasses(None, (), None, passes, extras.drop, relays=relay.epilogue_for(passes.tail, x.device))
+        return route, passes.tail.pool != extras.pool
 
     copy = WeightCopy(call.w, call.weight_dtype, extras.channels_last)
     w = copy.of(call.w)
@@ -115,8 +116,9 @@ def _plan(call: Call) -> tuple[Route, bool]:
 
     inputs, epilogue = (x, w) if bias is None or norm is None else (x, w, bias), call.epilogue_before_passes
     passes = Passes(call.tail(choose_forward(geometry, epilogue, inputs, state.scope).problem.y), x.device)
+    relays = relay.epilogue_for(passes.tail, x.device)
     deferred = deferral.prologue_for(passes.tail, x.device) if extras.defers else ()
-    route = ThroughPasses(geometry, epilogue, copy, passes, extras.drop, reaches_back, deferred)
+    route = ThroughPasses(geometry, epilogue, copy, passes, extras.drop, reaches_back, relays, deferred)
     return route, passes.tail.pool != extras.pool
 
 

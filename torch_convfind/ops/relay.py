@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 from ..algorithms.passes.tail import IDENTITY, Slope, Tail
+from ..core.device import Device
 from ..core.epilogue import GATE, NORM_ACTIVATIONS, RESIDUAL, Ops, norm_gradient
 from ..core.problem import Geometry
+from ..core.view import View
 from ..dispatch.cache import Choice, choose
 from ..dispatch.scope import Scope
 from . import eligibility
@@ -45,13 +47,20 @@ def has_kernels(device: torch.device) -> bool:
     return eligibility.target(device)[0].arch == 90
 
 
-def epilogue_for(tail: Tail) -> Ops:
-    """The part of this tail's backward that can be relayed."""
+def pays(view: View, device: Device) -> bool:
+    """On a smaller image it saves the GPU a microsecond or two, and costs the host several times that."""
+    return 8 * view.numel > device.l2_bytes
+
+
+def epilogue_for(tail: Tail, device: torch.device) -> Ops:
+    """The part of this tail's backward that is worth relaying."""
     view, kind = tail.view, tail.activation.kind
     usual = tail.training and tail.norm_dtype is torch.float32 and {"gamma", "beta"} <= tail.operands
     if not usual or tail.pool or "factors" in tail.operands or tail.slope is None:
         return ()
     if not (tail.dtype is tail.out_dtype and tail.dtype.itemsize == 2 and view.is_channels_last):
+        return ()
+    if view.shape[1] % 8 or not (has_kernels(device) and pays(view, eligibility.target(device)[0])):
         return ()
     if tail.slope is Slope.FROM_MASK:
         return (GATE, norm_gradient(IDENTITY)) if kind in ("relu", "clamp") else ()

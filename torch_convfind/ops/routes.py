@@ -19,7 +19,7 @@ from . import deferral, relay
 from .autograd import bare_apply, compute
 from .call import Unfit, epilogue_inputs
 from .copies import WeightCopy, laid_out
-from .eligibility import is_plain_backward, saving_hooks
+from .eligibility import is_plain_backward
 from .tail import Passes, bias_gradient, through_output
 from .tracers import only_inlined
 
@@ -105,11 +105,11 @@ class ThroughPasses:
         passes: Passes,
         drop: Callable[[Tensor], Tensor] | None = None,
         reaches_back: bool = False,
+        relays: Ops = (),
         deferred: Ops = (),
     ) -> None:
         self.geometry, self.epilogue, self.copy, self.passes, self.drop = geometry, epilogue, copy, passes, drop
         self.reaches_back, self.deferred = reaches_back, deferred
-        relays = relay.epilogue_for(passes.tail)
         self.offer = relay.Offer(relays, self._lend) if relays else None
         self.forward = Replays(self._forward, FUSED_PYTHON_US, are_alike=True).run
         self.backward = Replays(self._backward, FUSED_PYTHON_US).run
@@ -123,19 +123,27 @@ class ThroughPasses:
             batches.add_(1)  # the pass divides by this count, and so cannot be the one to raise it
         others = (factors, mean, variance, batches)
         if tail.slope is None:
-            return self.forward(state.scope, ((), ()), x, w, bias, gamma, beta, residual, *others)[0], x
+            return self.forward(state.scope, (), x, w, bias, gamma, beta, residual, *others)[0], x
         result = _apply_through_passes(x, w, bias, gamma, beta, residual, (self, others, forks))
         return result if forks else (result, x)
 
     def _forward(
-        self, scope: Scope, ops: Any, x: Tensor, w: Any, bias: Any, gamma: Any, beta: Any, residual: Any, *others: Any
+        self,
+        scope: Scope,
+        before: Ops,
+        x: Tensor,
+        w: Any,
+        bias: Any,
+        gamma: Any,
+        beta: Any,
+        residual: Any,
+        *others: Any,
     ) -> Sequence[Any]:
-        """The output; and for a call with gradients, the residual as a prologue needs it and what to save besides `x`.
+        """The output, and then what backward needs besides `x`, if there is to be one.
 
-        `ops` are the prologue that is pending for `x`, and the one to leave pending for the output.
+        `before` is the prologue that is pending for `x`, whose tensors then come last.
         """
         (factors, mean, variance, batches, *pending), tail, y, statistics = others, self.passes.tail, None, None
-        before, after = ops
         if self.geometry and self.copy:
             w = self.copy.of(w)
             inputs = (x, w, bias) if bias is not None and tail.norm else (x, w)
@@ -145,9 +153,9 @@ class ThroughPasses:
         raw = laid_out(x if y is None else y, tail.view)
         if residual is not None:
             residual = laid_out(residual, tail.view)
-        run: Any = self.passes.deferred_forward.run if after else self.passes.forward
+        run: Any = self.passes.deferred_forward.run if self.deferred else self.passes.forward
         out, *kept = run(raw, residual, factors, bias, gamma, beta, mean, variance, statistics, batches)
-        return (out,) if tail.slope is None else (out, residual, w, y, factors, *self.passes.kept(kept, residual))
+        return (out,) if tail.slope is None else (out, w, y, factors, *self.passes.kept(kept, residual))
 
     def _lend(self, saved: Sequence[Any]) -> Sequence[Any]:
         x, _, y, _, coefficients, kept, _ = saved
@@ -184,14 +192,12 @@ class _ThroughPasses(torch.autograd.Function):
         (route, others, forks), scope = rest, state.scope
         source: Any = x.grad_fn if route.reaches_back else None
         before, *pending = getattr(source, "pending", deferral.NOTHING)
-        after = route.deferred if route.deferred and not saving_hooks(False) else ()  # a hook would read the mask
-        operands = x, w, bias, gamma, beta, residual, *others, *pending
-        out, shortcut, *saved = route.forward(scope, (before, after), *operands)
+        out, *saved = route.forward(scope, before, x, w, bias, gamma, beta, residual, *others, *pending)
         if before:
             source.pending = deferral.NOTHING
-        if after:
-            _, y, _, coefficients, mask, _ = saved
-            ctx.pending = deferral.Pending(after, y, coefficients, shortcut, mask)
+        if route.deferred:
+            _, y, _, coefficients, *_ = saved
+            ctx.pending = deferral.Pending(route.deferred, y, coefficients)
         # Only a backward that is itself differentiated needs the parameters, and saving costs host time.
         ctx.options = route, scope, w, bias, gamma, beta
         ctx.save_for_backward(x, *saved)

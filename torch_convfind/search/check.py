@@ -82,7 +82,7 @@ class Trial:
         guarded = {name: _guarded(operand, self.device) for name, operand in self.problem.outputs.items()}
         workspace = _Guarded(executable.plan.workspace_bytes, self.device)
         for name in self._filled:
-            self.inputs[name].fill_(_POISON if name == "mask" else torch.nan)
+            self.inputs[name].fill_(torch.nan)
         results = executable.run_into(list(self.inputs.values()), [out for _, out in guarded.values()], workspace.bytes)
         for name, memory in (("workspace", workspace), *((name, pair[0]) for name, pair in guarded.items())):
             if not memory.intact():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..core.epilogue import ACTIVATIONS, MASK, activation_of, unpacked
+from ..core.epilogue import ACTIVATIONS, activation_of, unpacked
 from ..core.problem import Problem
 from .deadline import seconds_until
 
@@ -106,24 +106,14 @@ def _epilogue(
 
 
 def filled(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The inputs that a prologue writes, to the bit: a fused multiply-add and an add in float32, then a rounding."""
+    """The input that a prologue writes, to the bit: a fused multiply-add in float32, and then a rounding."""
     if not problem.prologue:
         return {}
     raw, (scale, shift, *_) = inputs["raw"], inputs["coefficients"].double()[..., None, None]
-    (kind, args), x, passed = (
-        activation_of(problem.prologue),
-        torch.empty_like(raw),
-        torch.empty_like(raw, dtype=torch.uint8),
-    )
-    low, high = args or (0 if kind == "relu" else -math.inf, math.inf)
+    (kind, args), x = activation_of(problem.prologue), torch.empty_like(raw)
     for box in chunks(raw.shape, raw.device):
-        z = (raw[box] * scale + shift).float()
-        z += inputs["shortcut"][box] if "shortcut" in inputs else 0
-        x[box], passed[box] = z.clamp(low, high), ~((z <= low) | (z >= high))
-    if MASK not in problem.prologue:
-        return {"x": x}
-    bits = passed.movedim(1, -1).reshape(-1, 8) << torch.arange(8, dtype=torch.uint8, device=raw.device)
-    return {"x": x, "mask": bits.sum(1, dtype=torch.uint8)}
+        x[box] = ACTIVATIONS[kind]((raw[box] * scale + shift).float(), *args)
+    return {"x": x}
 
 
 def reference(problem: Problem, inputs: Mapping[str, torch.Tensor], deadline: float = math.inf) -> Reference:

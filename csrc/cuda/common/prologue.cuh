@@ -1,5 +1,5 @@
-// Finishes the site before a convolution while its input is on the way in: x = activation(raw scale + shift +
-// shortcut). The kernel also writes x, and any mask, for backward. The bits are those of passes/pointwise.cuh.
+// Finishes the site before a convolution while its input is on the way in: x = activation(raw scale + shift).
+// The kernel also writes x, for backward. Its bits are those of passes/pointwise.cuh.
 //
 // algorithms/prologue.py supplies the constants and the parameters.
 #pragma once
@@ -12,7 +12,6 @@ namespace convfind {
 struct PrologueParams {
   const float* coefficients;  // see `Coefficient`
   void* x;
-  u8* mask;
   float a, b;  // the activation's arguments
   u32 channels;
 };
@@ -28,21 +27,13 @@ class Prologue {
       : scale_(*reinterpret_cast<const Row*>(p.coefficients + SCALE * p.channels + channel)),
         shift_(*reinterpret_cast<const Row*>(p.coefficients + SHIFT * p.channels + channel)) {}
 
-  // If `writes`, these are also stored as the elements of x from `at` on.
-  DEVICE V apply(const PrologueParams& p, V raw, V shortcut, bool writes, i64 at) const {
+  // If `writes`, the result is also stored as the elements of x from `at` on.
+  DEVICE V apply(const PrologueParams& p, V raw, bool writes, u64 at) const {
     float values[8];
-    u32 bits = 0;
-    UNROLLED (int i = 0; i < 8; ++i) {
-      float z = fmaf(raw[i], scale_[i], shift_[i]);
-      if constexpr (Config::HAS_SHORTCUT) z += shortcut[i];
-      bits |= u32(passes(Config::PROLOGUE_ACTIVATION, z, p.a, p.b)) << i;
-      values[i] = activate(Config::PROLOGUE_ACTIVATION, z, p.a, p.b);
-    }
+    UNROLLED (int i = 0; i < 8; ++i)
+      values[i] = activate(Config::PROLOGUE_ACTIVATION, fmaf(raw[i], scale_[i], shift_[i]), p.a, p.b);
     const V x = V::rounded(values);
-    if (writes) {
-      static_cast<V*>(p.x)[u64(at) / 8] = x;
-      if constexpr (Config::PROLOGUE_MASK) p.mask[u64(at) / 8] = u8(bits);
-    }
+    if (writes) static_cast<V*>(p.x)[at / 8] = x;
     return x;
   }
 

@@ -166,7 +166,7 @@ struct HaloSm90 {
       if (h >= p.height || w >= p.width) continue;
       const u32 at = ((tile.n * p.height + h) * p.width + w) * p.prologue.channels + 8 * unit;
       V& place = *reinterpret_cast<V*>(halo + swizzled(pixel, unit));
-      place = prologue.apply(p.prologue, place, {}, writes && row < ROWS && column < 8, at);
+      place = prologue.apply(p.prologue, place, writes && row < ROWS && column < 8, at);
     }
   }
 

@@ -36,8 +36,7 @@ struct IgemmSm90 {
 
   // Shared memory
   static constexpr int SOURCE_BYTES = TILE_M * ROW_BYTES, FILTER_BYTES = TILE_N * ROW_BYTES;
-  static constexpr int FILTER_AT = (1 + Config::HAS_SHORTCUT) * SOURCE_BYTES;
-  static constexpr int STAGE_BYTES = FILTER_AT + (RESIDENT ? 0 : FILTER_BYTES);
+  static constexpr int STAGE_BYTES = SOURCE_BYTES + (RESIDENT ? 0 : FILTER_BYTES);
   static constexpr int RESIDENT_AT = Config::STAGES * STAGE_BYTES;
   static constexpr int OUTPUT_AT = RESIDENT_AT + Config::RESIDENT_STEPS * FILTER_BYTES;
   static constexpr int BARRIERS_AT = OUTPUT_AT + Output::BYTES;
@@ -51,7 +50,7 @@ struct IgemmSm90 {
     u16 index;
   };
   struct Params {
-    TensorMap source, shortcut, filter;
+    TensorMap source, filter;
     typename Output::Params output;
     PrologueParams prologue;
     int chunks;  // of RUN source channels
@@ -109,9 +108,8 @@ struct IgemmSm90 {
       int t = own.first / p.chunks, c = own.first % p.chunks * RUN;
       for (int step = 0; step < own.count; ++step, resident += FILTER_BYTES, ring.advance()) {
         const Tap tap = p.taps[t];
-        const u32 full = ring.fill(FILTER_AT + (with_filter ? FILTER_BYTES : 0));
-        const u32 source = shared + ring.stage * STAGE_BYTES, filter = RESIDENT ? resident : source + FILTER_AT;
-        if constexpr (Config::HAS_SHORTCUT) load_box(source + SOURCE_BYTES, p.shortcut, full, c, pixel);
+        const u32 full = ring.fill(SOURCE_BYTES + (with_filter ? FILTER_BYTES : 0));
+        const u32 source = shared + ring.stage * STAGE_BYTES, filter = RESIDENT ? resident : source + SOURCE_BYTES;
         if constexpr (Config::POINTWISE)
           load_box(source, p.source, full, c, pixel);
         else
@@ -141,14 +139,10 @@ struct IgemmSm90 {
     UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) {
       const u32 row = first_row + 64 * m + lane / 8;
       const auto place = [&](int i) { return reinterpret_cast<V*>(stage + swizzled(row + 4 * i, lane % 8)); };
-      V raw[4], shortcut[4] = {};
-      UNROLLED (int i = 0; i < 4; ++i) {
-        raw[i] = *place(i);
-        if constexpr (Config::HAS_SHORTCUT) shortcut[i] = place(i)[SOURCE_BYTES / sizeof(V)];
-      }
+      const V raw[4] = {*place(0), *place(1), *place(2), *place(3)};
       UNROLLED (int i = 0; i < 4; ++i) {
         const u32 pixel = top + row + 4 * i, at = pixel * p.prologue.channels + channel;
-        *place(i) = prologue.apply(p.prologue, raw[i], shortcut[i], writes && pixel < grid.pixels, at);
+        *place(i) = prologue.apply(p.prologue, raw[i], writes && pixel < grid.pixels, at);
       }
     }
   }
@@ -157,7 +151,7 @@ struct IgemmSm90 {
     const auto& grid = p.output.grid;
     const int consumer = warp / 4, first_row = PINGPONG ? 0 : consumer * 64 * ROW_BLOCKS;
     const u64 sources = describe_matrix(shared + first_row * ROW_BYTES);
-    const u64 filters = describe_matrix(shared + (RESIDENT ? RESIDENT_AT : FILTER_AT));
+    const u64 filters = describe_matrix(shared + (RESIDENT ? RESIDENT_AT : SOURCE_BYTES));
     const Turns turns{consumer};
     Output output(p.output, shared_memory() + OUTPUT_AT, warp);
     if constexpr (PINGPONG) turns.begin();

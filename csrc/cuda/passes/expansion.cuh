@@ -21,7 +21,7 @@ namespace convfind {
 
 // Writes partial[part][K][C + 2]: left^T x over the part's rows, then left's column sums, then zero.
 // With GRAM, left is x less its first row, which stands in for x too: a large mean then costs no accuracy.
-// It may then have a prologue without a shortcut, in which case `x` and `left` are raw.
+// It may then have a prologue, in which case `x` and `left` are raw.
 // A block owns SLICE channels of left, a warp 16 at a time, and streams tiles of ROWS rows through a ring.
 template <class Config>
 struct Moments {
@@ -91,7 +91,7 @@ struct Moments {
     const auto input = [&](V loaded, int c, bool writes, int row) {
       if constexpr (!Config::HAS_PROLOGUE) return loaded;
       const auto prologue = KEEPS_CHANNELS ? kept : Prologue<Config>(p.prologue, c);
-      return prologue.apply(p.prologue, loaded, {}, writes, i64(row) * C + c);
+      return prologue.apply(p.prologue, loaded, writes, i64(row) * C + c);
     };
 
     V pivots[GRAM ? ceil_div(ROWS * SLICE / 8, PASS_THREADS) : 1];

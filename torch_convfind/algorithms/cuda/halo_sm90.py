@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ...core.device import Device
-from ...core.epilogue import RESIDUAL
 from ...core.plan import Constants, Kernel, Launch, Params, Plan, ceil_div
 from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
 from ...core.solver import Config, Solver
@@ -121,8 +120,8 @@ class HaloSm90(Solver):
             return "its backward-weights takes only 3x3 filters"
         if problem.direction != "bwd_weights" and (c if problem.direction == "fwd" else k) > 64:
             return "it sums over at most 64 channels"
-        if problem.prologue and (RESIDUAL in problem.prologue or problem.x.shape[2:] != problem.y.shape[2:]):
-            return "its prologue takes no shortcut, and needs an output of the input's size"
+        if problem.prologue and problem.x.shape[2:] != problem.y.shape[2:]:
+            return "its prologue needs an output of the input's size"
         if problem.is_relay and not problem.prologue and [op.kind for op in problem.epilogue] != ["norm_gradient"]:
             return "it relays only norm_gradient, and with no residual"
         return None if self.configs(problem, device) else "the filter and its halo do not fit in shared memory"

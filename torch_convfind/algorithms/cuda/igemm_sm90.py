@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ...core.device import Device
-from ...core.epilogue import RESIDUAL
 from ...core.plan import Address, Int64, Kernel, Launch, Params, Plan, TensorMap, ceil_div
 from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
 from ...core.solver import Config, Solver
@@ -89,9 +88,7 @@ class _Tiling:
 
     @property
     def stage_bytes(self) -> int:
-        return (
-            self.tile_m * (1 + (RESIDUAL in self.problem.prologue)) + (0 if self.resident else self.tile_n)
-        ) * ROW_BYTES
+        return (self.tile_m + (0 if self.resident else self.tile_n)) * ROW_BYTES
 
     def _fixed_bytes(self, buffers: int) -> int:
         filters = self.resident * self.steps * self.tile_n * ROW_BYTES
@@ -192,10 +189,8 @@ def _launch(tiling: _Tiling) -> Launch:
         "epilogue": epilogue.params(problem),
         "relay": relay.params(problem),
     }
-    source = walk.map(problem, tiling.tile_m)
     params: Params = {
-        "source": source,
-        "shortcut": replace(source, address=Address("shortcut")) if RESIDUAL in problem.prologue else source,
+        "source": walk.map(problem, tiling.tile_m),
         "filter": _filter(tiling)[0],
         "output": output,
         "prologue": prologue.params(problem.prologue, problem.x.shape[1]),

@@ -41,7 +41,7 @@ def forward_outputs(tail: Tail, device: Device) -> dict[str, Operand]:
 
 
 def forward(tail: Tail, device: Device, deferred: bool = False) -> tuple[Plan, dict[str, Operand]]:
-    """The plan on `FORWARD_INPUTS`, and what it writes. If `deferred`, it leaves `out` and `mask` to a prologue."""
+    """The plan on `FORWARD_INPUTS`, and what it writes. If `deferred`, it leaves `out` to a prologue."""
     plan, outputs = (publish if deferred else max_pool if tail.pool else pointwise)(tail, device)
     if tail.training and "statistics" not in tail.operands:
         plan = Plan((), {"statistics": 2 * tail.channels * tail.sum_dtype.itemsize}) + statistics(tail, device) + plan

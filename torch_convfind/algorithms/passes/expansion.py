@@ -32,7 +32,7 @@ def pays(channels: int, y: View, device: Device) -> bool:
 def forward(tail: Tail, channels: int, device: Device, before: Ops = ()) -> tuple[Plan, dict[str, Operand]]:
     """The plan on `FORWARD_INPUTS` for a tail whose input has so many `channels`, and what it writes.
 
-    With a prologue `before` it, which must have no shortcut, it also fills `x`.
+    With a prologue `before` it, it also fills `x`.
     """
     statistics = {"mean": Address("batch_mean"), "variance": Address("batch_variance")}
     params: Params = {

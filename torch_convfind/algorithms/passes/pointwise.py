@@ -39,7 +39,7 @@ def pointwise(
 
 
 def publish(tail: Tail, device: Device) -> tuple[Plan, dict[str, Operand]]:
-    """On a GPU, `pointwise` as far as the coefficients and running statistics. Its other outputs stay unwritten."""
+    """On a GPU, `pointwise` as far as the coefficients and running statistics. It leaves `out` unwritten."""
     params: dict[str, Value] = {"channel": channel_params(tail), "channels": tail.channels}
     walk, blocks = Walk.over(tail.view, tail, device, STYLE), ceil_div(tail.channels, THREADS)
     step = walk.step("pointwise", "Publish", tail, params, channel_constants(tail), blocks=blocks)
