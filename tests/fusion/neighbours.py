@@ -50,9 +50,9 @@ def stage(device, *blocks):
     return twins(model.to(device, memory_format=torch.channels_last).bfloat16().float())
 
 
-def gradients(model, run=lambda model, x: model(x), penalty=False, nchw=False):
+def gradients(model, run=lambda model, x: model(x), penalty=False, nchw=False, shape=(3, 7, 6, 128)):
     generator, weight = torch.Generator().manual_seed(1), next(model.parameters())
-    x, grad = torch.randn(2, 3, 7, 6, 128, generator=generator).bfloat16().permute(0, 1, 4, 2, 3).to(weight.device)
+    x, grad = torch.randn(2, *shape, generator=generator).bfloat16().permute(0, 1, 4, 2, 3).to(weight.device)
     x = x.contiguous() if nchw else x
     x = (x.double() if weight.dtype is torch.float64 else x).requires_grad_()
     with torch.autocast(x.device.type, torch.bfloat16):

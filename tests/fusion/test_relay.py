@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torchvision.models.resnet import Bottleneck
 
 import torch_convfind as cf
 from torch_convfind.algorithms.passes import expansion
@@ -104,6 +105,26 @@ def test_compiled_autograd_does_without(kernels, begun):
         found = gradients(fused)
     for ours, right in zip(found, expected, strict=True):
         assert (ours - right).norm() <= 2e-2 * right.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_at_full_size_through_the_dispatcher(monkeypatch, deterministic):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
+    if not relay.has_kernels(torch.device("cuda", 0)):
+        pytest.skip("needs Hopper")
+    stock, fused = stage("cuda", Bottleneck(256, 64), Bottleneck(256, 64))
+    size = {"shape": (80, 56, 56, 256)}
+    with cf.tuning():
+        gradients(fused, **size)
+    assert_as_accurate(stock, fused, **size)
+    same_bits = all(map(torch.equal, gradients(fused, **size), gradients(fused, **size)))
+    assert same_bits or not deterministic
+    rows = [row for row in cf.report() if row.problem.is_relay]
+    kinds = {op.kind for row in rows for op in row.problem.prologue + row.problem.epilogue}
+    assert kinds >= {"scale_shift", "mask", "gate", "norm_gradient"}
+    assert all(row.calls in (4, 8) for row in rows)
+    assert not [result for row in rows for result in cf.find(row.problem) if result.status == "rejected"]
 
 
 def test_it_is_kept_for_large_images():
