@@ -186,7 +186,7 @@ def _run_fused(
         source, residual = turning.turned(source), turning.turned(residual)
     elif type(source) is Turned or type(residual) is Turned:
         source, residual = restored(source), restored(residual)
-    extras = kinds[turns][unseen]
+    extras = kinds[int(turns)][int(unseen)]  # in torch 2.11, Dynamo takes no bool as an index
     try:
         output, forked, pooled_apart = run_modules(source, conv, norm, frozen, residual, site.activation, extras)
     except Unfit as unfit:
