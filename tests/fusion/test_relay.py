@@ -98,6 +98,12 @@ def test_a_partial_backward_leaves_nothing_for_the_next(kernels, begun):
     assert begun == [False, True, False, True, True, True, True, True]
 
 
+def test_a_backward_under_inference_mode_does_without(kernels, begun, monkeypatch):
+    monkeypatch.setattr(torch.autograd, "grad", torch.inference_mode()(torch.autograd.grad))
+    assert_as_accurate(*stage(kernels))
+    assert begun == [False] * 6
+
+
 def test_compiled_autograd_does_without(kernels, begun):
     _, fused = stage(kernels)
     expected = gradients(fused)

@@ -1,8 +1,8 @@
 """Lets a site leave its normalising pass to the prologue of the convolution that reads its output.
 
-The site returns that output unwritten, and leaves a `Pending` on its autograd node.
-Only a program that `fuse` made asks for this, for a value that nothing else has seen, and unless the value goes
-straight to such a reader it must be given to `settle` first.
+The site returns that output unwritten, and leaves a `Pending` on its autograd node. Only a program that `fuse` made
+asks for this, for a value that nothing else has seen. Unless the value goes straight to such a reader, it must be given
+to `settle` first.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ NOTHING = Pending()
 
 
 def pays(view: View, device: Device) -> bool:
-    """While the raw and the finished output both fit in the L2 cache, the pass is quicker than a prologue."""
+    """While the raw and the finished output both fit in the L2 cache, a prologue saves less than it costs the host."""
     return 4 * view.numel > device.l2_bytes
 
 

@@ -26,6 +26,7 @@ from .autograd import compute
 from .eligibility import saving_hooks
 
 _NOTHING = (None, None, None)
+NO_INPUT_GRADIENT = (None, None, *_NOTHING)
 
 
 class Offer(NamedTuple):
@@ -79,6 +80,13 @@ def connect(ctx: Any, route: Any, source: Any) -> None:
     ctx.offer, ctx.handed, ctx.source = route.offer, None, source if linked else None
 
 
+def _can_hand_to(source: Any, ctx: Any) -> bool:
+    # Compiled autograd passes a stand-in for the node, and has already freed what the nodes saved. Under inference
+    # mode the gradient would have no version.
+    is_usual = isinstance(ctx, torch._C._FunctionBase) and not torch.is_inference_mode_enabled()
+    return is_usual and torch._C._will_engine_execute_node(source)
+
+
 def backward(ctx: Any, run: Any, scope: Scope, grad: Tensor, joined: Any, *saved: Any) -> tuple[Any, ...]:
     """A plain backward, by `run(scope, options, grad, joined, *totals, *lent, *saved)`.
 
@@ -88,8 +96,7 @@ def backward(ctx: Any, run: Any, scope: Scope, grad: Tensor, joined: Any, *saved
     is_begun = handed is not None and handed[0] is grad and handed[1] == grad._version
     relays: Ops = ()
     lent: Sequence[Any] = _NOTHING
-    # Compiled autograd passes a stand-in for the node, and has already freed what the nodes saved.
-    if source is not None and isinstance(ctx, torch._C._FunctionBase) and torch._C._will_engine_execute_node(source):
+    if source is not None and _can_hand_to(source, ctx):
         relays, lent = source.offer.epilogue, source.offer.lend(source.saved_tensors)
     options = Options(ctx.needs_input_grad, is_begun, relays)
     results = run(scope, options, grad, joined, *(handed[2] if is_begun else _NOTHING), *lent, *saved)
@@ -116,6 +123,3 @@ def input_gradient(
         return choice.run(*inputs)[0], None, *_NOTHING
     grad_x = compute("bwd_data", x, w, grad, geometry, scope)
     return grad_x if joined is None else grad_x + joined, None, *_NOTHING
-
-
-NO_INPUT_GRADIENT = (None, None, *_NOTHING)
