@@ -109,6 +109,8 @@ def test_compiled_autograd_does_without(kernels, begun):
     expected = gradients(fused)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         found = gradients(fused)
+    assert any(begun[:6])
+    assert not any(begun[6:])
     for ours, right in zip(found, expected, strict=True):
         assert (ours - right).norm() <= 2e-2 * right.norm()
 
@@ -121,15 +123,18 @@ def test_at_full_size_through_the_dispatcher(monkeypatch, deterministic):
         pytest.skip("needs Hopper")
     stock, fused = stage("cuda", Bottleneck(256, 64), Bottleneck(256, 64))
     size = {"shape": (80, 56, 56, 256)}
-    with cf.tuning():
-        gradients(fused, **size)
-    assert_as_accurate(stock, fused, **size)
-    same_bits = all(map(torch.equal, gradients(fused, **size), gradients(fused, **size)))
-    assert same_bits or not deterministic
+    with cf.using("halo_sm90", "igemm_sm90"):
+        with cf.tuning():
+            gradients(fused, **size)
+        assert_as_accurate(stock, fused, **size)
+        same_bits = all(map(torch.equal, gradients(fused, **size), gradients(fused, **size)))
+        assert same_bits or not deterministic
     rows = [row for row in cf.report() if row.problem.is_relay]
     kinds = {op.kind for row in rows for op in row.problem.prologue + row.problem.epilogue}
     assert kinds >= {"scale_shift", "mask", "gate", "norm_gradient"}
     assert all(row.calls in (4, 8) for row in rows)
+    assert {row.solver for row in rows} <= {"halo_sm90", "igemm_sm90"}
+    assert all("relay" in row.config for row in rows) or not deterministic, "the fixed choice is the one kernel"
     assert not [result for row in rows for result in cf.find(row.problem) if result.status == "rejected"]
 
 

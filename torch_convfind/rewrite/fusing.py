@@ -93,11 +93,16 @@ def _run(
     if not has_global_hooks():
         programs = _programs_of(block)
         program, modules = _find(programs, key, block) or _trace(programs, key, forward, block, (args, kwargs))
-        if program and modules and (program.is_fused or program.calls_blocks):
+        if program and modules and (program.is_fused or (program.calls_blocks and _pays_to_join(inputs))):
             return program.run(modules, inputs, _enter, nested, unseen)
     if unseen:
         settle(args[0])
     return forward(block, *map(restored, args), **kwargs)
+
+
+def _pays_to_join(inputs: list[Any]) -> bool:
+    """Whether blocks gain from handing values straight on: in training they share work, and in NCHW a layout."""
+    return torch.is_grad_enabled() or any(map(may_turn, inputs))
 
 
 def _enter(forward: Method, block: nn.Module, value: Any, unseen: bool) -> Any:
