@@ -4,17 +4,26 @@ CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation --check-build-dependencies
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+# The lower bound that pyproject.toml gives a package.
+floor = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\).*/\1/p' pyproject.toml)
+OLDEST := build/torch-$(call floor,torch)
 
 # pip compiles no bytecode here, so without Python's own cache every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint dist
+.PHONY: demo test test-oldest lint dist
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The tests marked `oldest`, on the oldest supported torch. Only their files are collected, which saves the others' imports.
+test-oldest: export PYTHONPATH := $(abspath $(OLDEST))
+test-oldest: .venv/installed $(OLDEST)/installed
+	$(BIN)/python -c 'import torch; assert torch.__version__.startswith("$(call floor,torch)."), torch.__version__'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m oldest $(shell grep -rl --include='test_*.py' mark.oldest tests)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -39,6 +48,13 @@ dist: .venv/installed
 
 .venv/objects: setup.py $(NATIVE) .venv/builders
 	$(BIN)/python setup.py --quiet build_ext
+	touch $@
+
+# Everything else, NVIDIA's libraries included, is shared with .venv.
+$(OLDEST)/installed: | .venv/builders
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(OLDEST) \
+		torch==$(call floor,torch) torchvision==$(call floor,torchvision)
 	touch $@
 
 .venv/builders:

@@ -11,6 +11,10 @@ from .support import forget, forget_calls
 gc.set_threshold(50_000)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "oldest: quick, and also run on the oldest supported torch")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -14,6 +14,8 @@ from torch_convfind.core.view import View
 from .harness import geometries, seeded
 from .support import only_ours
 
+pytestmark = pytest.mark.oldest
+
 ALL = ("fwd", "bwd_data", "bwd_weights")
 
 
