@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_convfind as cf
-from torch_convfind.cli import flags, logs, main
+from torch_convfind.cli import flags, logs, main, options
 from torch_convfind.core.epilogue import Op
 from torch_convfind.records import store
 from torch_convfind.records.description import describe_problem
@@ -46,8 +46,8 @@ def parsed(text):
 
 
 def test_reported_lines_mean_what_they_do_to_miopen():
-    def create(*shapes, **options):
-        return cf.Problem.create(*shapes, device="cpu", **options)
+    def create(*shapes, **more):
+        return cf.Problem.create(*shapes, device="cpu", **more)
 
     first = [
         create((128, 256, 14, 14), (512, 256, 1, 1), stride=2, direction=d) for d in ("fwd", "bwd_data", "bwd_weights")
@@ -82,6 +82,39 @@ def test_as_a_program_it_isolates_by_default():
     assert (row["direction"], row["verified"]) == ("bwd_weights", True)
 
 
+@pytest.mark.parametrize(
+    ("given", "passed"),
+    [
+        ("", {}),
+        ("--no-isolate --budget inf", {"isolate": False, "budget": float("inf")}),
+        ("--timeout 5", {"timeout": 5}),
+        ("--tuning_policy 1", {}),
+        ("--tuning_policy 2", {"force": True}),
+        ("-& 3 -s 0", {"search": True}),
+        ("--tuning_policy 4", {"search": True, "force": True}),
+    ],
+)
+def test_tuning_is_told_only_what_was_asked_for(convfind, monkeypatch, given, passed):
+    calls = []
+    monkeypatch.setattr(options, "tuning", lambda **named: calls.append(named) or cf.tuning(isolate=False))
+    convfind(f"conv {SMALL} -F 1 -i 1 --device cpu {given}")
+    assert calls == [{"search": False, "force": False, "isolate": True, "progress": False} | passed]
+
+
+@pytest.mark.parametrize(
+    ("line", "dtype", "epilogue"),
+    [
+        ("MIOpenDriver.exe convfp32 -F 1 -t 1 -M 1 -N 1 -~ 2 -J 1", "fp32", ""),
+        ("CBAInferbfp16 -J 4 -m 10 -A -0.5 -B 2 -z conv", "bf16", " +bias +clamp(-0.5,2)"),
+        ("CAInferfp16 -J 5", "fp16", " +relu"),
+    ],
+)
+def test_the_current_drivers_commands_run(convfind, line, dtype, epilogue):
+    printed = convfind(f"{line} {SMALL} {HERE}")
+    assert f"fwd of 2x3x6x6 * 4x3x3x3 {dtype} nchw cpu{epilogue}, on" in printed
+    assert "Verifies OK" in printed
+
+
 def test_solution_zero_is_immediate_mode(convfind, fresh):
     plant_record(problem(size=7), direct=1, aten=2)
     assert convfind(f"conv {SMALL} -F 1 -S 0 --json {HERE}")[0]["solver"] == "direct"
@@ -108,6 +141,21 @@ def test_a_wrong_result_fails(convfind):
         ("conv -n", "-n/--batchsize: expected one argument"),
         ("conv -n 0", "-n/--batchsize: '0' is not"),
         ("conv -n 99999999999999999999999", "-n/--batchsize"),
+        ("conv -g 0", "-g/--group_count: '0' is not"),
+        ("conv -g -1", "-g/--group_count: '-1' is not"),
+        ("conv -M 2", "-M/--math_type"),
+        ("conv -_ 3 --conv_stride_d 0", "--conv_stride_d must be at least 1 in 3-D"),
+        ("conv -_ 3 --pad_d -1", "--pad_d must be at least 0 in 3-D"),
+        ("conv --tuning_policy 5", "db clean"),
+        ("conv --timeout 1e999", "--timeout: '1e999' is not"),
+        ("conv --timeout 1e18", "--timeout: '1e18' is not"),
+        ("conv --timeout nan", "--timeout: 'nan' is not"),
+        ("conv --budget nan", "--budget: 'nan' is not"),
+        pytest.param(f"conv --workspace-limit {'9' * 400}", "--workspace-limit", id="huge limit"),
+        ("run --no-tune --min-calls 0 train.py", "--min-calls"),
+        ("CBAInfer -F 4 -m 8 -A 1e999", "-A/--alpha"),
+        ("CBAInfer -F 4 -m 7 -A -1", "0 is above -1"),
+        ("CBAInfer -F 4 -m 10 -A 2 -B 1", "2 is above 1"),
         ("conv -g 2", "-g 2 must divide"),
         ("conv -H 2", "leaves no output"),
         ("conv -n 100000 -c 4096 -H 9999 -W 9999", "too large"),
@@ -175,7 +223,7 @@ def test_tune_names_bad_lines_before_it_starts(convfind, tmp_path, fresh):
         "epoch 1 \xe9",
         f"{LINE} -y three",
         LINE,
-        "conv \u2013n 2",
+        "conv \u2013n 2 \u2013c",
         '{"convfind_problem": {"x',
         f"{LINE} -H 7",
     ]
@@ -191,11 +239,11 @@ def test_tune_names_bad_lines_before_it_starts(convfind, tmp_path, fresh):
 @seeded(60, 10)
 @given(geometries(), st.randoms(use_true_random=False))
 def test_any_layer_survives_as_a_driver_line(geometry, random):
-    image, taps, options = geometry
-    values = dict(zip("HWyxuvpqlj", (*image, *taps, *(v for pair in options.values() for v in pair)), strict=True))
+    image, taps, steps = geometry
+    values = dict(zip("HWyxuvpqlj", (*image, *taps, *(v for pair in steps.values() for v in pair)), strict=True))
     words = [f"-{flag} {value}" for flag, value in (values | {"n": 2, "c": 4, "k": 6, "g": 2, "F": 1}).items()]
     random.shuffle(words)
-    expected = cf.Problem.create((2, 4, *image), (6, 2, *taps), groups=2, device="cpu", **options)
+    expected = cf.Problem.create((2, 4, *image), (6, 2, *taps), groups=2, device="cpu", **steps)
     assert parsed(f"./bin/MIOpenDriver conv {' '.join(words)}") == [expected]
 
 
@@ -234,8 +282,8 @@ def test_run_then_tune_then_move_the_records(convfind, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "neighbour.py").touch()
 
-    def run(options):
-        rows = convfind(f"run --json {options} train.py --json -n", "a b", status=3)
+    def run(given):
+        rows = convfind(f"run --json {given} train.py --json -n", "a b", status=3)
         os.chdir(tmp_path)
         return [(row["direction"], row["source"]) for row in rows]
 

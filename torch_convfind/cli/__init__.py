@@ -25,7 +25,7 @@ def _parser() -> Parser:
 
 
 def _execute(words: list[str]) -> Outcome:
-    if words and words[0].endswith("MIOpenDriver"):
+    if words and words[0].endswith(("MIOpenDriver", "MIOpenDriver.exe")):
         words = words[1:]
     if words and (reason := flags.why_unsupported(words[0])):
         raise ValueError(reason)

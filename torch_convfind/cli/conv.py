@@ -23,7 +23,7 @@ from ..records.record import Result
 from ..runtime.driver import describe_device
 from ..runtime.executable import wait_for
 from ..search.check import seeded_inputs
-from ..search.contest import apart_from_the_program, is_capturable
+from ..search.contest import apart_from_the_program
 from ..search.entrants import offered
 from ..search.timing import Stopwatch
 from . import flags
@@ -39,7 +39,7 @@ _NAMES = {
 
 def add_commands(commands: Any) -> None:
     for name, dtype in flags.COMMANDS.items():
-        what = "convolution" if name.startswith("conv") else "fused convolution"
+        what = "fused convolution" if flags.is_fused(name) else "convolution"
         summary = f"find, time and verify a {str(dtype).removeprefix('torch.')} {what}, given MIOpenDriver's flags"
         parser = add_command(commands, name, _conv, summary)
         parser.add_argument("--all", action="store_true", help="also list every candidate")
@@ -61,7 +61,7 @@ def _conv(arguments: Arguments) -> Outcome:
     problems = flags.problems(arguments)
     places = [device_for(problem) for problem in problems]
     rows = []
-    with named_solver(arguments), finding(arguments, progress=False):
+    with named_solver(arguments), finding(arguments, progress=False, **flags.tuning_policy(arguments)):
         for problem, where in zip(problems, places, strict=True):
             try:
                 row, lines = _run(problem, where, arguments)
@@ -126,7 +126,7 @@ def _times(candidate: Candidate, where: torch.device, samples: int) -> dict[str,
     with apart_from_the_program(problem, where):
         runs = [rival.load(where).run for rival in rivals]
         operands = functools.partial(seeded_inputs, problem, where)
-        times = Stopwatch(lambda: list(operands().values()), written).compare(runs, samples, is_capturable(candidate))
+        times = Stopwatch(lambda: list(operands().values()), written).compare(runs, samples)
         inputs, walls = operands().values(), []
         for _ in range(min(samples, 3)):
             wait_for(where)

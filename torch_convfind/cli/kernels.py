@@ -76,7 +76,7 @@ def _inspect(arguments: Arguments) -> Outcome:
         raise ValueError("--device cpu is not supported: inspect shows CUDA kernels")
     arguments.device = "cuda"
     rows, lines = [], []
-    with named_solver(arguments), finding(arguments, progress=False):
+    with named_solver(arguments), finding(arguments, progress=False, **flags.tuning_policy(arguments)):
         for problem in flags.problems(arguments):
             candidate, note = _with_kernels(problem, arguments)
             lines += [

@@ -13,14 +13,14 @@ from typing import Any
 from ..dispatch.reporting import Row, report, save_problems
 from ..ops.override import enable
 from ..records.description import describe_problem
-from .options import Arguments, Outcome, add_command, add_find_options, finding, selection
+from .options import Arguments, Outcome, add_command, add_find_options, finding, selection, whole
 
 
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "run", _run, "run a script with its convolutions tuned, then print the report")
     parser.add_argument("--no-tune", dest="tune", action="store_false", help="use the records, and time nothing")
     parser.add_argument("--search", action="store_true", help="try every config, and not just each solver's shortlist")
-    parser.add_argument("--min-calls", type=int, default=1, metavar="N", help="tune a problem once it is met N times")
+    parser.add_argument("--min-calls", type=whole(1), default=1, metavar="N", help="tune a problem at its Nth call")
     parser.add_argument("--save-problems", metavar="FILE", help="write the problems that it met, for `convfind tune`")
     add_find_options(parser)
     parser.add_argument("command_line", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS...")
