@@ -93,6 +93,8 @@ NOISE = [
     "- id: 85 algo: 1, time: 0.2 ms, ws: 0, name: ConvDirectNaiveConvFwd",
     "-rw-r--r-- 1 me me 120 conv",
     "$ pytest -k conv -n 4",
+    "$ python conv_bench.py -n 4 -H 14 && ./conv_test -n 4 -H 14",
+    "$ convert -w 3 a.png",
     "$ srun -N 2 -G 8 \\\n  -i all python train.py",
     "12 -3.5 0.25",
     "-- Configuring done",
@@ -132,6 +134,7 @@ def test_other_lines_are_passed_over(line, noise):
         WHOLE.replace(" -p", " \u200b-p").replace("-u", r"--conv\_stride\_h"),
         json.dumps(WHOLE.split(), indent=2),
         json.dumps({"log": f"{WHOLE} -t 1\n", "stream": "stderr"}),
+        json.dumps({"command": WHOLE}, separators=(",", ":")),
         f"**{WHOLE}**",
         f"<code>{WHOLE}</code>",
         f"| 3 | {WHOLE} | 0.25 |",
@@ -209,6 +212,13 @@ def test_a_logged_line_cut_anywhere_is_no_other_layer(line, expected):
         (f"conv {SHAPE} -m trans -g 4 -F 1 -t 1", "--out_channels 128 or --out_channels 32"),
         (f"{FUSION_TAG} -J 0 {SHAPE} -g 1", "add -M 1"),
         (f"{TAG}convint8 {SHAPE} -m conv -g 1 -F 1 -t 1", "convint8 is not supported"),
+        *(
+            (f"{prefix}{name} {SHAPE}", f"{name} is not supported as a command")
+            for prefix in ("", "./bin/MIOpenDriver ")
+            for name in ("convbf16", "convFP16", "Conv", "conv2d", "conv:", "cbainfer", "conv${TYPE}")
+        ),
+        (f"MIOpenDriver $COMMAND {SHAPE}", "$COMMAND is not supported as a command"),
+        (f"./bin/MIOpenDriver {SHAPE}", "MIOpenDriver is not supported as a command"),
     ],
 )
 def test_what_is_in_doubt_is_named_and_not_tuned(text, cause):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -27,8 +28,8 @@ def _parser() -> Parser:
 def _execute(words: list[str]) -> Outcome:
     if words and words[0].endswith(("MIOpenDriver", "MIOpenDriver.exe")):
         words = words[1:]
-    if words and (reason := flags.why_unsupported(words[0])):
-        raise ValueError(reason)
+    if words and re.fullmatch(flags.ANY_COMMAND, words[0]):
+        flags.check_command(words[0])
     arguments = _parser().parse_args(words or ["--help"])
     if arguments.cache:
         set_cache(arguments.cache)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 from collections.abc import Callable
 
 import torch
@@ -61,10 +60,9 @@ def is_fused(command: str) -> bool:
     return not command.startswith("conv")
 
 
-def why_unsupported(command: str) -> str | None:
-    """For the commands of MIOpenDriver that are convolutions in a type that we lack."""
-    is_known = command in COMMANDS or not re.fullmatch(ANY_COMMAND, command)
-    return None if is_known else f"{command} is not supported; there are {', '.join(COMMANDS)}"
+def check_command(command: str) -> None:
+    if command not in COMMANDS:
+        raise ValueError(f"{command} is not supported as a command; there are {', '.join(COMMANDS)}")
 
 
 def _refusal(harmless: str, reason: str) -> Callable[[str], str]:

@@ -51,10 +51,9 @@ def _out_channels(arguments: Arguments, words: tuple[str, ...], logged: bool) ->
 
 @functools.lru_cache(maxsize=4096)
 def _driver_problems(name: str, words: tuple[str, ...], logged: bool, device: str | None, tf32: bool) -> list[Problem]:
+    flags.check_command(name)
     if flags.is_fused(name) and words[:2] in (("-J", "2"), ("-F", "2")):  # BatchNorm and activation, as it is logged
         return []
-    if reason := flags.why_unsupported(name):
-        raise ValueError(reason)
     _check_whole(name, words, logged)
     arguments = _parser(name).parse_args(words)
     arguments.device, arguments.tf32 = arguments.device or device, arguments.tf32 or tf32
@@ -80,7 +79,8 @@ def read_problems(
 
     problems: dict[Problem, None] = {}
     faults = {}
-    for entry in sorted([*saved, *commands], key=lambda entry: entry[0]):
+    entries: list[tuple[int, str] | pasted.Command] = [*saved, *commands]
+    for entry in sorted(entries, key=lambda entry: entry[0]):
         try:
             found = [problem for problem in read(entry) if problem not in problems]
             for problem in found:

@@ -29,14 +29,18 @@ _CLEANING = [
         (rf"(?<!\S){_DASH}{{1,2}}(?=[a-z]+_|(?:batchsize|forw|mode|bias)\s)", "--"),
     )
 ]
-# The logger leaves out the name of some fused commands, and prints only their type.
 _NAME = re.compile(
     rf"(?<![\w./-])({flags.ANY_COMMAND})(?=\s+(?:-{{1,2}}{_SIGN}|{_DASH}+\w|\$)|\s*[-\\]?$)"
+    # The logger leaves out the name of some fused commands, and prints only their type.
     rf"|MIOpenDriver(?:\.exe)?\s+({flags.ANY_TYPE})\s*(?=-J\s)"
+    # A name that is misspelt, a shell's variable or missing is found by the flags after it, so that it can be refused.
+    r"|((?<![\w./-])(?i:conv|cb?ainfer)[\w${}:]*|(?<=MIOpenDriver )\$\S+|MIOpenDriver\w*)"
+    r"(?=\s+-(?:.{0,400} -)?(?:H|-in_h)\s)"
 )
 _LOGGER_TAG = re.compile(r"LogCmd\w*(?:Convolution|Fusion)\s+(?:\S*\s*)?$")
 _VALUES = {"conv", "trans", "same", "valid", "default", *flags.LAYOUTS[2], *flags.LAYOUTS[3]}
 
+_WORD, _DIGITS, _COMMAND = re.compile(r"\S+"), re.compile(r"\d+"), re.compile(flags.ANY_COMMAND)
 _FLAGS = re.compile(rf"(?<![^\s`>|*]){_FLAG}")
 _LIKE_A_FLAG = re.compile(rf"(?<!\S)(?:-+|{_DASH}+)(?!(?:inf|nan)\b)(?:{_SIGN}| [A-Za-z] \d)\S*")
 _ENDS_IN_FLAG = re.compile(rf"(?<!\S){_FLAG}\s*$")
@@ -96,9 +100,10 @@ def _names(text: str) -> list[re.Match[str]]:
 def _without_margin(line: str, first: str) -> str:
     """Drops quoting, and what the first line begins with too: a rank, a time, a line number or a comment sign."""
     end = 0
-    for ours, theirs in zip(re.finditer(r"\S+", line), re.finditer(r"\S+", first), strict=False):
-        is_alike = re.sub(r"\d+", "0", ours[0]) == re.sub(r"\d+", "0", theirs[0])
-        if not is_alike or _FLAGS.match(ours[0]) or "MIOpen" in ours[0] or re.fullmatch(flags.ANY_COMMAND, ours[0]):
+    for ours, theirs in zip(_WORD.finditer(line), _WORD.finditer(first), strict=False):
+        if "MIOpen" in ours[0] or _DIGITS.sub("0", ours[0]) != _DIGITS.sub("0", theirs[0]):
+            break
+        if _FLAGS.match(ours[0]) or _COMMAND.fullmatch(ours[0]):
             break
         end = ours.end()
     if line[:end].isdigit() and re.match(" -|$", line[end:]):  # it may be a value, in a log that `uniq -c` has counted
@@ -114,9 +119,9 @@ def _joined(text: str, rest: str, known: Set[str]) -> str | None:
     last, (first, *others) = "".join(text.rsplit(None, 1)[-1:]), rest.split(None, 1)
     # A terminal wraps in the middle of a word.
     is_number = re.fullmatch(r"-?[\d.]+|-", last) and re.match(r"[\d.]+ -(?!\d)", rest) and not re.match(r"\d+\s", text)
-    if is_number or last + first in known or last + first in _VALUES or re.fullmatch(flags.ANY_COMMAND, last + first):
+    if is_number or last + first in known or last + first in _VALUES or _COMMAND.fullmatch(last + first):
         return text + rest
-    if "MIOpenDriver" in last or re.fullmatch(flags.ANY_COMMAND, last) or _FLAGS.search(text):
+    if "MIOpenDriver" in last or _COMMAND.fullmatch(last) or _FLAGS.search(text):
         is_value = (_ENDS_IN_FLAG.match(last) and "MIOpen" not in rest and not _names(rest)) or first.isdigit()
         is_alone = not others or _FLAGS.match(others[0]) or others[0] == "-"
         if _BEGINS_WITH_FLAGS.match(rest) or (is_value and is_alone) or (last in ("-m", "--mode") and first == "conv"):
@@ -126,7 +131,8 @@ def _joined(text: str, rest: str, known: Set[str]) -> str | None:
 
 def _arguments(text: str) -> str | None:
     """What follows the name of the last command, if there is one."""
-    names = _names(text) if "conv" in text or "Infer" in text or "MIOpenDriver" in text else []
+    lowered = text.lower()
+    names = _names(text) if "conv" in lowered or "infer" in lowered or "miopendriver" in lowered else []
     return text[names[-1].end() :] if names else None
 
 
@@ -216,4 +222,4 @@ def commands(lines: Iterable[tuple[int, str]], known: Set[str]) -> Iterator[Comm
                 words, fault = (), str(error)
             fault = (None if following else statement.fault) or fault
             if words or fault or logged:
-                yield Command(statement.line, match[1] or f"CBAInfer{match[2]}", words, logged, fault)
+                yield Command(statement.line, match[1] or match[3] or f"CBAInfer{match[2]}", words, logged, fault)
