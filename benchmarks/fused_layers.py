@@ -20,9 +20,9 @@ from torch_convfind.runtime import compiler
 from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search.check import seeded_inputs
 from torch_convfind.search.entrants import entrants
-from torch_convfind.search.timing import Stopwatch
 
 from . import suite
+from .stopwatch import Stopwatch
 
 Row = dict[str, Any]
 GPU = torch.device("cuda", 0)
@@ -54,7 +54,7 @@ def measure(layer: suite.Layer) -> Row:
     with cf.tuning(progress=False):
         for way in ("ours", "plain"):
             ways[way](*operands)
-    stopwatch = Stopwatch(lambda: list(seeded_inputs(problem, GPU).values()), 2 * problem.y.numel, flush=False)
+    stopwatch = Stopwatch(lambda: list(seeded_inputs(problem, GPU).values()), 2 * problem.y.numel)
     times = stopwatch.compare(list(ways.values()), samples=7)
     solver = next(row.solver for row in cf.report() if str(row.problem) == str(problem))
     facts = {"family": layer.family, "name": layer.name, "solver": solver}

@@ -20,16 +20,16 @@ from torch_convfind.core.problem import Direction
 from torch_convfind.runtime import compiler
 from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search.entrants import current, entrants
-from torch_convfind.search.timing import Stopwatch
 
 from . import chart, suite, targets
+from .stopwatch import Stopwatch
 
 GPU = torch.device("cuda", 0)
 DEFAULT_RUNS = ["bf16-nhwc", "bf16-nchw:depthwise,resnet50,thin,grouped", "fp32-nchw:depthwise", "tf32-nchw:resnet50"]
 
 
 def _time_us(function: Callable[..., Any], *operands: torch.Tensor) -> float:
-    return Stopwatch(lambda: operands, 0, flush=False).compare([function])[0]
+    return Stopwatch(lambda: operands, 0).compare([function])[0]
 
 
 @functools.cache

@@ -25,9 +25,10 @@ from torch_convfind.runtime import compiler
 from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search.check import seeded_inputs
 from torch_convfind.search.entrants import entrants
-from torch_convfind.search.timing import Stopwatch, rough_us
+from torch_convfind.search.timing import rough_us
 
 from . import suite
+from .stopwatch import Stopwatch
 
 MUST, AIM = 2, 4
 _LONG_US = 5000
@@ -68,7 +69,7 @@ def measure(problem: cf.Problem, where: torch.device) -> Row:
     if min(once(stock), once(stock)) > _LONG_US:
         stock_us, choice_us = (min(once(function), once(function)) for function in functions)
     else:
-        stopwatch = Stopwatch(make_operands, problem.output_view.numel * problem.dtype.itemsize, flush=False)
+        stopwatch = Stopwatch(make_operands, problem.output_view.numel * problem.dtype.itemsize)
         stock_us, choice_us = stopwatch.compare(functions)
     return {
         "direction": problem.direction,

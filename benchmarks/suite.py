@@ -19,7 +19,8 @@ import torch_convfind as cf
 from torch_convfind.core.problem import DIRECTIONS, Direction
 from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search.check import seeded_inputs
-from torch_convfind.search.timing import Stopwatch
+
+from .stopwatch import Stopwatch
 
 FOLDER = Path(__file__).parent
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "fp32": torch.float32}
@@ -78,7 +79,7 @@ def layers() -> list[Layer]:
 def timed_again(problem: cf.Problem, where: torch.device, functions: Sequence[Callable[..., Any]]) -> list[float]:
     """The microseconds of each function of the problem's inputs, taken in turns and apart from Find."""
     output_bytes = problem.output_view.numel * problem.dtype.itemsize
-    stopwatch = Stopwatch(lambda: list(seeded_inputs(problem, where).values()), output_bytes, flush=False)
+    stopwatch = Stopwatch(lambda: list(seeded_inputs(problem, where).values()), output_bytes)
     return stopwatch.compare(functions, samples=7)
 
 

@@ -12,7 +12,7 @@ import torch
 import torch_convfind as cf
 from torch_convfind.algorithms import aten, registry
 from torch_convfind.core.plan import Call, Plan
-from torch_convfind.dispatch import choosing, foresight, reporting
+from torch_convfind.dispatch import choosing, foresight, reporting, searching
 from torch_convfind.dispatch.scope import state
 from torch_convfind.records import store
 from torch_convfind.records.environment import environment as this_environment
@@ -31,7 +31,7 @@ def forget():
     """Drops what this process remembers, and leaves what is on disk."""
     forget_calls()
     foresight.stop()
-    for memory in (store._found_here, choosing._checked, files._warned):
+    for memory in (store._found_here, choosing._checked, searching._first_benchmark, files._warned):
         memory.clear()
 
 
@@ -49,6 +49,8 @@ def only_ours(*directions):
 
 class Planted(cf.Solver):
     """Computes the exact result, then lets `after(output, tensors)` spoil or delay it. It counts its runs."""
+
+    proved = True  # so that it runs where its runs are counted
 
     def __init__(self, name, after=lambda output, tensors: None, configs=({},), scratch=0):
         self.name, self.after, self._configs, self.scratch = name, after, configs, scratch

@@ -121,7 +121,7 @@ def test_search_tries_every_config_and_force_measures_again(finds):
     solver = cf.register_solver(Planted("many", configs=[{"tile": tile} for tile in range(6)]))
     cf.find(PROBLEM)
     assert {config["tile"] for config in solver.runs} == {0, 1, 2, 3}
-    with cf.tuning(search=True):
+    with cf.tuning(search=True, isolate=False):
         assert {result.config["tile"] for result in cf.find(PROBLEM) if result.solver == "many"} == set(range(6))
     cf.find(PROBLEM)
     assert len(finds) == 2
@@ -188,9 +188,10 @@ def test_short_of_memory_it_serves_stock_and_tries_again_at_the_end(monkeypatch)
 def test_a_candidate_that_runs_out_of_memory_is_rejected_but_not_for_good(fresh, finds):
     short = True
     cf.register_solver(Planted("large", lambda *_: short and torch.empty(1 << 60, dtype=torch.uint8)))
-    large = next(result for result in cf.find(PROBLEM) if result.solver == "large")
+    with pytest.warns(cf.ConvfindWarning, match="this process only, because too little memory"):
+        large = next(result for result in cf.find(PROBLEM) if result.solver == "large")
     assert (large.status, large.reason) == ("rejected", "it ran out of memory")
-    assert "large" not in next(fresh.rglob("*.json")).read_text()
+    assert not list(fresh.rglob("*.json"))
     with cf.tuning():
         cf.conv2d(*operands())
         cf.conv2d(*operands())

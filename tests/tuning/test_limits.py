@@ -243,9 +243,10 @@ def test_what_stock_refuses_is_refused_inside_tuning(fresh, monkeypatch):
 
 def test_a_workspace_beyond_the_machine_is_not_allocated():
     solver = cf.register_solver(Planted("greedy", scratch=2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")))
-    with pytest.warns(cf.ConvfindWarning, match="too little memory"), cf.tuning():
+    with cf.tuning():
         assert convolve()[1] == "found"
     assert not solver.runs
+    assert "can never fit" in reasons(cf.find(problem()))["greedy"]
 
 
 @pytest.mark.parametrize(

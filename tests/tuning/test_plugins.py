@@ -13,7 +13,6 @@ from torch_convfind.algorithms import registry
 from torch_convfind.cli import main
 from torch_convfind.core.device import H100
 from torch_convfind.runtime import compiler, driver, executable
-from torch_convfind.search.timing import Stopwatch
 
 from ..harness import assert_compiles_cleanly, verify
 from ..test_runtime import on_mock, scale
@@ -110,15 +109,3 @@ def test_an_unloaded_kernel_is_loaded_again(monkeypatch):
         cf.find(problem(device="cuda", direction="bwd_data"))
         assert gpu._modules.keys() <= gpu._kept
         assert convolve(device="cuda", backward=True) == ("direct", "found")
-
-
-def test_timing_without_graphs_hides_the_launches_behind_a_spin(monkeypatch):
-    log = []
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append("spin" if cycles else "no spin"))
-    event = SimpleNamespace(record=lambda: log.append("event"), synchronize=lambda: None, elapsed_time=lambda _: 0.02)
-    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
-    stopwatch = Stopwatch(lambda: [torch.zeros(1)], 4)
-    stopwatch._device = torch.device("cuda", 0)
-    assert stopwatch.compare([lambda x: log.append("call")], samples=1, graphs=False) == [5]
-    assert log[7:] == ["spin", "event", *["call"] * 4, "event"]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from ..core.plan import Call
+from ..runtime import precision
 
 
 class Matrices(NamedTuple):
@@ -40,7 +42,7 @@ class Matrices(NamedTuple):
         return memory.as_strided(self.shape, self.strides, memory.storage_offset() + self.offset)
 
 
-class _Precision:
+class _Strictness:
     """Switches off what matmul's flags allow and a convolution's do not, while any thread is inside `held`.
 
     The flags are process-wide, so they are written only if the user has loosened them.
@@ -49,33 +51,41 @@ class _Precision:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holders = 0
-        self._loosened: list[tuple[Any, str, Any]] = []
+        self._undo = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def held(self, flags: Any, name: str, strict: tuple[Any, ...]) -> Iterator[None]:
+    def held(self, tighten: Callable[[contextlib.ExitStack], None]) -> Iterator[None]:
         with self._lock:
-            if (value := getattr(flags, name)) not in strict:
-                self._loosened.append((flags, name, value))
-                setattr(flags, name, strict[0])
+            tighten(self._undo)
             self._holders += 1
         try:
             yield
         finally:
             with self._lock:
                 self._holders -= 1
-                while self._loosened and not self._holders:
-                    setattr(*self._loosened.pop())
+                if not self._holders:
+                    self._undo.close()
 
 
-_precision = _Precision()
+_strictness = _Strictness()
+
+
+def _sum_in_fp32(undo: contextlib.ExitStack) -> None:
+    if (flags := torch.backends.cuda.matmul).allow_fp16_accumulation:
+        flags.allow_fp16_accumulation = False
+        undo.callback(setattr, flags, "allow_fp16_accumulation", True)
+
+
+def _multiply_in_fp32(backend: str, undo: contextlib.ExitStack) -> None:
+    if precision.in_force(flag := (backend, "matmul")) not in ("ieee", "none"):
+        undo.enter_context(precision.overridden(flag, "ieee"))
 
 
 def _full_precision(operand: torch.Tensor, tf32: bool) -> contextlib.AbstractContextManager[None]:
     if operand.dtype == torch.float16:
-        return _precision.held(torch.backends.cuda.matmul, "allow_fp16_accumulation", (False,))
+        return _strictness.held(_sum_in_fp32)
     if operand.dtype == torch.float32 and not tf32:
-        backend: Any = torch.backends.cuda if operand.is_cuda else torch.backends.mkldnn
-        return _precision.held(backend.matmul, "fp32_precision", ("ieee", "none"))
+        return _strictness.held(functools.partial(_multiply_in_fp32, "cuda" if operand.is_cuda else "mkldnn"))
     return contextlib.nullcontext()
 
 

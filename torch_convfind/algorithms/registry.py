@@ -102,9 +102,13 @@ def plugin_failures() -> dict[str, str]:
     return _plugin_failures
 
 
+def _as_given(name: str) -> Solver | None:
+    known = _solvers.get(name)
+    return known.solver if isinstance(known, Adapted) else known
+
+
 def _is_registered(solver: object) -> bool:
-    known = _solvers.get(getattr(solver, "name", ""))
-    known = known.solver if isinstance(known, Adapted) else known
+    known = _as_given(getattr(solver, "name", ""))
     return known is not None and (known is solver or type(known) is solver)
 
 
@@ -143,6 +147,13 @@ class Candidate:
     def unavailable(self) -> str | None:
         """Why it cannot be built on this machine, if it cannot."""
         return compiler.unavailable(self.device) if self.plan.launches else None
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether it is known not to hang or crash on this hardware."""
+        if self.solver.name in BUILT_IN:
+            return self.device.is_measured or not self.plan.launches
+        return bool(getattr(_as_given(self.solver.name), "proved", False))
 
     def load(self, where: torch.device, temporary: bool = False) -> Executable:
         problem = self.problem

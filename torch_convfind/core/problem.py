@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
@@ -20,9 +21,18 @@ DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp
 VECTOR_BYTES = 16
 
 
+def tf32_forbidden() -> bool:
+    """Whether NVIDIA's switch keeps cuDNN and cuBLAS from TF32, whatever torch's flags say."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
+
+
 def tf32_allowed() -> bool:
     """Reflects both `allow_tf32` and `fp32_precision`; reading the former raises once the two have been mixed."""
-    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32" and not tf32_forbidden()
+
+
+def cudnn_benchmarks() -> bool:
+    return torch._C._get_cudnn_benchmark() and torch._C._get_cudnn_enabled()
 
 
 class Geometry(NamedTuple):
@@ -77,7 +87,8 @@ class Problem:
     """One direction of a 1-D to 3-D convolution, with everything that decides which solver is fastest.
 
     The epilogue applies to the output (`y` forward, `x` in backward-data) and a forward prologue makes `x`.
-    `aligned` says that every operand starts on a 16-byte boundary, and `tf32` that torch's flags allow TF32.
+    `aligned` says that every operand starts on a 16-byte boundary, `tf32` that stock may use TF32, and `benchmark`
+    that it runs with `cudnn.benchmark` on.
     """
 
     direction: Direction
@@ -91,6 +102,7 @@ class Problem:
     prologue: Ops = ()
     aligned: bool = True
     tf32: bool = False
+    benchmark: bool = False
 
     def __post_init__(self) -> None:
         if self.direction not in DIRECTIONS:
@@ -153,8 +165,9 @@ class Problem:
         epilogue: Sequence[Op | str] = (),
         prologue: Sequence[Op | str] = (),
         tf32: bool | None = None,
+        benchmark: bool | None = None,
     ) -> Problem:
-        """A problem on dense operands of the given shapes; by default on any GPU, with TF32 as torch's flags say."""
+        """A problem on dense operands of the given shapes; by default on any GPU, and as torch's flags say."""
 
         def each(value: int | Sequence[int]) -> tuple[int, ...]:
             return (value,) * (len(input) - 2) if isinstance(value, int) else tuple(value)
@@ -165,7 +178,8 @@ class Problem:
         after, before = (tuple(Op(op) if isinstance(op, str) else op for op in ops) for ops in (epilogue, prologue))
         if tf32 is None:
             tf32 = device == "cuda" and dtype == torch.float32 and tf32_allowed()
-        return cls(direction, device, dtype, x, w, y, geometry, after, before, tf32=tf32)
+        benchmark = device == "cuda" and (cudnn_benchmarks() if benchmark is None else benchmark)
+        return cls(direction, device, dtype, x, w, y, geometry, after, before, tf32=tf32, benchmark=benchmark)
 
     @property
     def rank(self) -> int:
@@ -264,5 +278,10 @@ class Problem:
                 words.append(letter + joined(values if len(set(values)) > 1 else values[:1]))
         words += [f"g{g.groups}"] * (g.groups > 1) + ["transposed"] * g.transposed
         layout = {"channels_last": "nhwc", "contiguous": "nchw"}.get(self.x.layout, "strided")
-        words += ["tf32" if self.tf32 else DTYPE_NAMES[self.dtype], layout, self.device]
+        words += [
+            "tf32" if self.tf32 else DTYPE_NAMES[self.dtype],
+            layout,
+            *["benchmark"] * self.benchmark,
+            self.device,
+        ]
         return " ".join(words + [f"{op}>" for op in self.prologue] + [f"+{op}" for op in self.epilogue])

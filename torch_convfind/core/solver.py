@@ -32,6 +32,9 @@ class Solver(ABC):
     relays: bool = False
     """If set, it is also offered prologues, `mask`, `gate` and `norm_gradient`. Otherwise a pass does those."""
 
+    proved: bool = False
+    """If set, it is trusted not to hang or crash, and Find runs it in the user's process as it does a built-in one."""
+
     @abstractmethod
     def declines(self, problem: Problem, device: Device) -> str | None:
         """Why this solver cannot take the problem, or None if every config solves it correctly."""

@@ -80,6 +80,7 @@ SETTINGS: list[tuple[Any, tuple[Any, ...], int]] = [
     (torch._C._get_deterministic_algorithms, (), 0),
     (torch._C._get_cudnn_deterministic, (), 0),
     (torch._C._get_cudnn_enabled, (), 0),
+    (torch._C._get_cudnn_benchmark, (), 0),
     (torch._C._get_mkldnn_enabled, (), 0),
 ]
 PRECISION = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv")

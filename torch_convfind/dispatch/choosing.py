@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from ..core.device import Device
 from ..core.policy import Policy
 from ..core.problem import Problem
 from ..core.solver import STOCK, NoSolverError
-from ..records import nearest, store
+from ..records import casualties, nearest, store
 from ..records.record import Record, Result
 from ..runtime import compiler, driver, files
 from ..runtime.driver import describe_device
@@ -42,6 +43,7 @@ class _Proposal(NamedTuple):
     candidate: Candidate
     verdict: Verdict
     is_checked: bool
+    has_run_here: bool = False  # at another size
 
 
 def is_capturing(where: torch.device) -> bool:
@@ -52,15 +54,17 @@ def is_deterministic() -> bool:
     return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
 
 
-def _pinned(record: Record, problem: Problem, device: Device, policy: Policy) -> Iterator[_Proposal]:
-    if record.pinned and (candidate := offered(record.pinned[0], dict(record.pinned[1]), problem, device, policy)):
-        result = next(
-            (r for r in record.timed if (r.key, r.fingerprint) == (record.pinned, candidate.fingerprint)), None
-        )
-        verdict = Verdict(
-            record.pinned[0], candidate.config, "forced", result.time_us if result else None, record.stock_us
-        )
-        yield _Proposal(candidate, verdict, record.is_local and result is not None)
+def _pinned(records: Sequence[Record], problem: Problem, device: Device, policy: Policy) -> Iterator[_Proposal]:
+    """`records` are the problem's `related` ones."""
+    for pin in dict.fromkeys(record.pinned for record in records if record.pinned):
+        if candidate := offered(pin[0], dict(pin[1]), problem, device, policy):
+            verdict, is_checked = Verdict(pin[0], candidate.config, "forced"), False
+            for record in sorted(records, key=lambda record: record.problem.benchmark != problem.benchmark):
+                if result := next((r for r in record.timed if (r.key, r.fingerprint) == identity(candidate)), None):
+                    verdict = replace(verdict, time_us=result.time_us, stock_time_us=record.stock_us)
+                    is_checked = record.is_local
+                    break
+            yield _Proposal(candidate, verdict, is_checked)
 
 
 def _with_host_time(record: Record, problem: Problem, device: Device, policy: Policy) -> Sequence[Result]:
@@ -93,26 +97,28 @@ def _recorded(record: Record, problem: Problem, device: Device, policy: Policy) 
 def proposals(problem: Problem, device: Device, policy: Policy) -> Iterator[_Proposal]:
     """What the records suggest, best first: a pin, the problem's own winners, then those of its neighbours."""
     family = store.Family(problem, device)
+    yield from _pinned(list(family.related()), problem, device, policy)
     records = list(family.records())
-    for source in (_pinned, _recorded):
-        for record in records:
-            yield from source(record, problem, device, policy)
+    for record in records:
+        yield from _recorded(record, problem, device, policy)
     if any(r.solver == STOCK and r.status == "rejected" for record in records for r in record.results):
         return
     for record in nearest.neighbours(family):
         by_far = record.faster_than_stock(nearest.SUBSTITUTE_MARGIN)
         for result in record.faster_than_stock(nearest.GUESS_MARGIN):
             if candidate := offered(result.solver, result.config, problem, device, policy, or_similar=result in by_far):
-                yield _Proposal(candidate, Verdict(result.solver, candidate.config, "guessed"), False)
+                yield _Proposal(candidate, Verdict(result.solver, candidate.config, "guessed"), False, record.is_local)
 
 
-def why_wrong(candidate: Candidate, where: torch.device, session: Session | None) -> str | None:
+def why_wrong(
+    candidate: Candidate, where: torch.device, session: Session | None, has_run_here: bool = False
+) -> str | None:
     """Checks a candidate, once, without timing it. Raises torch.OutOfMemoryError if there is no room to."""
     what = (candidate.problem, where, candidate.solver.name, repr(candidate.config))
     if (key := (hash(repr(what)), candidate.fingerprint)) not in _checked:
         if is_capturing(where):
             return _CAPTURING
-        (result,) = searching.measure([candidate], where, session, timed=False)
+        (result,) = searching.measure([candidate], where, session, timed=False, have_run_here=has_run_here)
         if result.reason == limits.OUT_OF_MEMORY:
             raise torch.OutOfMemoryError(f"too little memory is free to check {result.solver} on {candidate.problem}")
         if result.status == "declined":
@@ -121,25 +127,19 @@ def why_wrong(candidate: Candidate, where: torch.device, session: Session | None
     return _checked[key]
 
 
-def _rejections(problem: Problem, device: Device) -> dict[object, str | None]:
-    """What Find has seen fail. It may have been a hang or a crash, so it is not run again to find out."""
-    records = store.Family(problem, device).records()
-    return {(r.key, r.fingerprint): r.reason for record in records for r in record.results if r.status == "rejected"}
-
-
 def _from_records(
     problem: Problem, where: torch.device, policy: Policy, session: Session | None
 ) -> tuple[Candidate, Verdict] | None:
     device = describe_device(where)
-    for candidate, verdict, is_checked in proposals(problem, device, policy):
+    for candidate, verdict, is_checked, has_run_here in proposals(problem, device, policy):
         if is_checked:
             return candidate, verdict
-        if limits.too_large(problem, where) or identity(candidate) in _rejections(problem, device):
+        if limits.too_large(problem, where) or searching.tag(candidate) in searching.failures(problem, device):
             continue
         if where.type == "cuda" and candidate.sources and not driver.gpu(where.index).has_room_for(candidate.sources):
             continue
         try:
-            reason = why_wrong(candidate, where, session)
+            reason = why_wrong(candidate, where, session, has_run_here)
         except (torch.OutOfMemoryError, WorkerError):
             return None
         if not reason:
@@ -163,7 +163,9 @@ def _untimed(
         for candidate in candidates:
             if name == STOCK:
                 return candidate, Verdict(name, candidate.config, "stock")
-            known = None if deterministic else _rejections(problem, device).get(identity(candidate))
+            # Under deterministic flags the check decides, and not a record. Only what cannot be checked is spared it.
+            failed = casualties.reasons(problem, device) if deterministic else searching.failures(problem, device)
+            known = failed.get(searching.tag(candidate))
             if not (reason := known or why_wrong(candidate, where, session)):
                 return candidate, Verdict(name, candidate.config, "forced")
             reasons[name] = reason
@@ -189,6 +191,7 @@ def will_search(session: Session | None, calls: int) -> bool:
 def decide(problem: Problem, where: torch.device, scope: Scope, search: bool) -> Decision:
     session = scope.session
     _warn_if_unavailable(describe_device(where))
+    searching.meet(problem)
     if is_deterministic():
         return Decision(*_untimed(problem, where, scope.policy, session))
     interim = session is not None

@@ -36,6 +36,7 @@ class tuning:
     min_calls: tune a problem once it has been met this often.
     workspace_limit: leave out candidates that need more bytes of scratch.
     isolate: run candidates in a worker process, and reject one that crashes it or is silent for `timeout` seconds.
+        By default that is done for plug-ins, under `search`, and on GPUs other than Hopper.
     progress: show or hide the progress bar; by default it shows on a terminal.
 
     Callbacks can use `start()` and `stop()` in place of `with`.
@@ -49,7 +50,7 @@ class tuning:
         budget: float | None = None,
         min_calls: int = 1,
         workspace_limit: int | None = None,
-        isolate: bool = False,
+        isolate: bool | None = None,
         timeout: float = isolation.DEFAULT_TIMEOUT,
         progress: bool | None = None,
     ) -> None:
@@ -60,7 +61,8 @@ class tuning:
         _require_amount("min_calls", min_calls, "calls", least=1)
         _require_amount("timeout", timeout, "seconds", least=1)
         options = Tuning(bool(search), bool(force), workspace_limit)
-        self._new_session = lambda: Session(options, progress, budget, min_calls, bool(isolate), timeout)
+        isolate = None if isolate is None else bool(isolate)
+        self._new_session = lambda: Session(options, progress, budget, min_calls, isolate, timeout)
         self._session: Session | None = None
 
     def start(self) -> tuning:
@@ -81,8 +83,7 @@ class tuning:
                 searching.retry_postponed(session)
             finally:
                 foresight.stop()
-                if session.isolate:
-                    isolation.stop_worker()
+                isolation.stop_worker()
                 if session.bar is not None:
                     session.bar.close()
                 session.progress, session.bar = False, None

@@ -7,7 +7,16 @@ from collections.abc import Sequence
 import torch
 
 from ..core.epilogue import Ops
-from ..core.problem import DTYPE_NAMES, OUTPUT_OF, VECTOR_BYTES, Direction, Geometry, Problem, tf32_allowed
+from ..core.problem import (
+    DTYPE_NAMES,
+    OUTPUT_OF,
+    VECTOR_BYTES,
+    Direction,
+    Geometry,
+    Problem,
+    cudnn_benchmarks,
+    tf32_allowed,
+)
 from ..core.view import View
 
 
@@ -60,6 +69,7 @@ def describe(
             prologue,
             aligned,
             tf32,
+            first.is_cuda and cudnn_benchmarks(),
         )
     except torch.OutOfMemoryError:
         raise

@@ -12,8 +12,7 @@ from ..core.policy import Policy, Tuning
 from ..core.problem import VECTOR_BYTES, Problem
 from ..core.view import View
 from ..records import store
-from ..records.environment import environment
-from ..records.record import Record, Result, ranked
+from ..records.record import Result, ranked
 from ..runtime.driver import describe_device
 from ..runtime.executable import Executable
 from ..runtime.inspection import KernelInfo, inspect
@@ -79,9 +78,7 @@ class Solution(Result):
 
     def pin(self) -> None:
         """Makes this the choice for its problem, in this process and later ones, until `unpin(problem)`."""
-        device = self._usable().device
-        record = store.load(self.problem, device) or Record(self.problem, environment(device), (), "found")
-        store.save(replace(record, pinned=self.key))
+        store.pin(self.problem, self._usable().device, self.key)
         searching.forget_choices_near(self.problem)
 
     def kernels(self) -> list[KernelInfo]:
@@ -132,6 +129,7 @@ def find(problem: Problem, *, order: Literal["time", "workspace"] = "time") -> R
         except OutOfTime:
             candidates, unstored = entrants(problem, device, policy)
             unstored += [replace(result_of(c), status="declined", reason="the budget is spent") for c in candidates]
+    searching.warn_if_doubtful(problem, where)
     record = store.load(problem, device)
     solutions = {r.key: Solution(**vars(r), problem=problem, _where=where) for r in unstored}
     for result in record.results if record else ():

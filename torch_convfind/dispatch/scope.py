@@ -17,6 +17,7 @@ import torch
 from ..core.bounded import BoundedDict
 from ..core.policy import Policy, Selection, Tuning
 from ..core.problem import Problem
+from ..search.isolation import DEFAULT_TIMEOUT
 
 
 @dataclass(eq=False)
@@ -27,8 +28,8 @@ class Session:
     progress: bool | None = False
     budget: float | None = None
     min_calls: int = 1
-    isolate: bool = False
-    timeout: float = 0
+    isolate: bool | None = None
+    timeout: float = DEFAULT_TIMEOUT
     bar: Any = None
     seconds_spent: float = 0
     searched: set[int] = field(default_factory=set)  # under `force`, a hash of each problem and device that is done

@@ -5,37 +5,76 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from tqdm import tqdm
 
 from ..algorithms.registry import Candidate
+from ..core.bounded import BoundedDict
+from ..core.device import Device
 from ..core.policy import Policy
 from ..core.problem import Problem
 from ..core.solver import STOCK
-from ..records import nearest, store
+from ..records import casualties, nearest, store
 from ..records.environment import environment
 from ..records.record import Record, Result, ranked
 from ..runtime import files
 from ..runtime.driver import describe_device
-from ..search import isolation, limits, rank
+from ..search import isolation, limits
 from ..search.deadline import OutOfTime, seconds_until
-from ..search.entrants import current, entrants, identity, is_covered, offered, result_of
+from ..search.entrants import current, entrants, is_covered, offered, result_of
+from ..search.rank import Findings
 from .scope import Session, state
 
 _GROUP_BUDGET_SECONDS = 120.0
+# By a hash of each convolution that stock may have run in this process: whether `cudnn.benchmark` was on at first.
+_first_benchmark: BoundedDict[int, bool] = BoundedDict(16384)
+
+
+def meet(problem: Problem) -> bool:
+    """Returns whether stock runs as the problem says. Torch keeps the cuDNN plan that it first chose for a shape."""
+    key = hash((problem.direction, problem.dtype, problem.x.shape, problem.w.shape, problem.geometry, problem.tf32))
+    if problem.device == "cuda" and key not in _first_benchmark:
+        _first_benchmark[key] = problem.benchmark
+    return problem.device != "cuda" or _first_benchmark[key] == problem.benchmark
+
+
+def _findings(
+    candidates: Sequence[Candidate],
+    where: torch.device,
+    session: Session | None,
+    needs_worker: bool,
+    deadline: float = math.inf,
+    timed: bool = True,
+) -> Findings:
+    isolate, timeout = (session.isolate, session.timeout) if session else (None, isolation.DEFAULT_TIMEOUT)
+    return isolation.measure(
+        candidates, where, False if isolate is None and not needs_worker else isolate, deadline, timeout, timed
+    )
 
 
 def measure(
     candidates: Sequence[Candidate],
     where: torch.device,
     session: Session | None,
-    deadline: float = math.inf,
     timed: bool = True,
+    have_run_here: bool = False,
 ) -> list[Result]:
-    if session and session.isolate:
-        return isolation.measure(candidates, where, deadline, session.timeout, timed)
-    return rank.measure(candidates, where, deadline, timed=timed)
+    """Results that go into no record."""
+    is_safe = have_run_here or all(candidate.is_proved for candidate in candidates)
+    return _findings(candidates, where, session, not is_safe, timed=timed).results
+
+
+def failures(problem: Problem, device: Device, imported: bool = True) -> dict[str, str]:
+    """Why candidates have failed on a problem, by `casualties.tag`. They may have hung or crashed."""
+    records = (record for record in store.Family(problem, device).related() if imported or record.is_local)
+    results = (r for record in records for r in record.results if r.status == "rejected" and r.solver != STOCK)
+    return casualties.reasons(problem, device) | {casualties.tag(result): result.reason or "" for result in results}
+
+
+def tag(candidate: Candidate) -> str:
+    return casualties.tag(result_of(candidate))
 
 
 def seconds_left(session: Session) -> float:
@@ -54,27 +93,35 @@ def search(problem: Problem, where: torch.device, policy: Policy, session: Sessi
     """
     device = describe_device(where)
     candidates, declined = entrants(problem, device, policy)
-    record = store.load(problem, device)
+    record, failed = store.load(problem, device, doubtful=False), failures(problem, device, imported=False)
     forced = session.options.force and hash((problem, where)) not in session.searched
+    # What has failed may have hung or crashed, so only `force` runs it again.
+    barred = {} if forced else failed
+    unstored = [replace(result_of(c), status="rejected", reason=barred[tag(c)]) for c in candidates if tag(c) in barred]
+    if any(result.reason == casualties.DIED for result in unstored):
+        names = ", ".join(result.solver for result in unstored if result.reason == casualties.DIED)
+        files.warn_once("died", f"a process died while running {names} on {problem}; tuning(force=True) tries it again")
+    candidates = [candidate for candidate in candidates if tag(candidate) not in barred]
     if not candidates or (record and not forced and is_covered(candidates, record.results)):
-        return declined
+        return unstored + declined
     began = time.monotonic()
     seconds_until(deadline := began + seconds_left(session))
     _show(session, problem)
-    earlier = record.results if record and record.is_local and not forced else ()
-    # What was rejected may have hung or crashed, so only `force` runs it again.
-    barred = {(r.key, r.fingerprint) for r in earlier if r.status == "rejected" and r.solver != STOCK}
-    runners = [c for c in (*candidates, *_tip(candidates, policy)) if identity(c) not in barred]
+    runners = [*candidates, *(tip for tip in _tip(candidates, policy) if tag(tip) not in barred)]
+    is_safe = not session.options.search and all(c.is_proved and tag(c) not in failed for c in runners)
     try:
-        results = measure(runners, where, session, deadline) if runners else []
+        results, doubt = _findings(runners, where, session, not (meet(problem) and is_safe), deadline)
     finally:
         session.seconds_spent += time.monotonic() - began
     passing = [r for r in results if r.status == "declined" or r.reason == limits.OUT_OF_MEMORY]
-    _record(problem, where, [*earlier, *(result for result in results if result not in passing)], record)
-    if session.options.force:
-        session.searched.add(hash((problem, where)))
+    earlier = record.results if record and record.is_local and not forced else ()
+    _record(problem, where, [*earlier, *(result for result in results if result not in passing)], doubt)
+    if forced:
+        casualties.pardon(problem, device, {casualties.tag(r) for r in results if r.status in ("timed", "dropped")})
+        if not doubt:
+            session.searched.add(hash((problem, where)))
     session.bar.update()
-    return passing + declined
+    return passing + unstored + declined
 
 
 def _show(session: Session, problem: Problem) -> None:
@@ -96,15 +143,15 @@ def _tip(candidates: Sequence[Candidate], policy: Policy) -> list[Candidate]:
     return []
 
 
-def _record(problem: Problem, where: torch.device, results: Iterable[Result], previous: Record | None) -> None:
+def _record(problem: Problem, where: torch.device, results: Iterable[Result], doubt: str | None) -> None:
     device = describe_device(where)
     latest = {result.key: result for result in results}.values()
     # Results of a plug-in that only another process has are kept for it. Those of changed kernels go.
     kept = [r for r in latest if not offered(r.solver, r.config, problem, device) or current(r, problem, device)]
-    record = Record(problem, environment(device), ranked(kept), "found", previous.pinned if previous else None)
+    record = Record(problem, environment(device), ranked(kept), "found", doubt=doubt)
     # If stock raised, the user's call must raise too. Whether it still does is for each process to see.
     stock_failed = any(result.solver == STOCK and result.status == "rejected" for result in kept)
-    (store.remember if stock_failed else store.save)(record)
+    (store.remember if doubt or stock_failed else store.save)(record)
     forget_choices_near(problem)
 
 
@@ -118,6 +165,17 @@ def forget_choices_near(problem: Problem) -> None:
     )
 
 
+def _doubt(problem: Problem, where: torch.device) -> str | None:
+    record = store.load(problem, describe_device(where))
+    return record.doubt if record else None
+
+
+def warn_if_doubtful(problem: Problem, where: torch.device) -> bool:
+    if doubt := _doubt(problem, where):
+        files.warn_once(doubt, f"what was found for {problem} serves this process only, because {doubt}")
+    return bool(doubt)
+
+
 def search_or_postpone(problem: Problem, where: torch.device, policy: Policy, session: Session) -> bool:
     """`search` on behalf of a model, which nothing here may stop. Returns whether the record is now complete."""
     if reason := limits.too_large(problem, where):
@@ -126,7 +184,8 @@ def search_or_postpone(problem: Problem, where: torch.device, policy: Policy, se
     if (problem, where, policy) in session.postponed:
         return False
     try:
-        if all(result.reason != limits.OUT_OF_MEMORY for result in search(problem, where, policy, session)):
+        search(problem, where, policy, session)
+        if not _doubt(problem, where):
             return True
     except OutOfTime:
         return False
@@ -140,10 +199,11 @@ def search_or_postpone(problem: Problem, where: torch.device, policy: Policy, se
 
 
 def retry_postponed(session: Session) -> None:
-    """Tunes what ran out of memory while the model's activations were alive."""
+    """Tunes again what was disturbed, or ran out of memory while the model's activations were alive."""
     postponed = list(session.postponed)
     session.postponed.clear()
     for problem, where, policy in postponed:
         search_or_postpone(problem, where, policy, session)
-    for problem, _, _ in session.postponed:
-        files.warn_once("short of memory", f"too little memory is free to try every candidate for {problem}")
+    for problem, where, _ in session.postponed:
+        if not warn_if_doubtful(problem, where):
+            files.warn_once("short of memory", f"too little memory is free to tune {problem}")

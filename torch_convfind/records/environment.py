@@ -13,11 +13,19 @@ from ..runtime import compiler
 Environment: TypeAlias = dict[str, str | int]
 
 
+def _cudnn_version() -> int | None:
+    try:
+        return torch.backends.cudnn.version()
+    except Exception:  # torch finds fault with the library, once, and convolutions use it all the same
+        library: Any = getattr(torch._C, "_cudnn", None)
+        return library and library.getVersionInt()
+
+
 def environment(device: Device) -> Environment:
     facts: Environment = {"device": device.name, "processors": device.processors, "torch": str(torch.__version__)}
     if device.type == "cpu":
         return facts | {"onednn": "on" if torch._C._get_mkldnn_enabled() else "off"}
-    cudnn = str(torch.backends.cudnn.version()) if torch._C._get_cudnn_enabled() else "off"
+    cudnn = str(_cudnn_version()) if torch._C._get_cudnn_enabled() else "off"
     return facts | {"cudnn": cudnn, "nvrtc": ".".join(map(str, compiler.version() or ["none"]))}
 
 

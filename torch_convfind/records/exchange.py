@@ -15,7 +15,7 @@ from ..runtime import files
 from . import store
 from .description import describe_problem, parse_problem
 from .environment import hardware as hardware_of
-from .record import FORMAT, Record, Result, check_format, from_json, ranked, to_json
+from .record import FORMAT, Record, Result, check_format, from_json, ranked, superseded, to_json
 
 LARGEST_FILE_BYTES = 256 << 20
 PROBLEM_TAG = "convfind_problem"
@@ -79,18 +79,22 @@ def export_records(path: str | os.PathLike[str], *, hardware: str | None = None,
     `hardware` keeps those made on one kind of device, such as `"H100"`. `winners` keeps only the problems on which
     stock clearly lost, and of those only the best two candidates.
     """
-    groups: dict[str, dict[Problem, str]] = {}
+    groups: dict[str, dict[Problem, Record]] = {}
     for record in store.stored():
         wanted = hardware is None or hardware_of(hardware) == hardware_of(str(record.environment["device"]))
         if wanted and (kept := _winners_only(record) if winners else record):
             group = groups.setdefault(json.dumps(record.environment, sort_keys=True), {})
-            group.setdefault(record.problem, json.dumps(to_json(kept), separators=(",", ":")))
+            group[record.problem] = superseded(group.get(record.problem), kept)
     if not groups:
         raise ValueError(f"{files.cache_folder()} has no {'such ' if hardware or winners else ''}records to export")
     # A line a record, so that two exports can be compared.
     separator = ",\n"
+
+    def line(record: Record) -> str:
+        return json.dumps(to_json(record), separators=(",", ":"))
+
     bodies = (
-        f'{{"environment": {facts}, "records": [\n{separator.join(sorted(group.values()))}\n]}}'
+        f'{{"environment": {facts}, "records": [\n{separator.join(sorted(map(line, group.values())))}\n]}}'
         for facts, group in groups.items()
     )
     _write_text(path, f'{{"format": {FORMAT}, "groups": [\n{separator.join(bodies)}\n]}}\n')
@@ -122,7 +126,8 @@ def import_records(path: str | os.PathLike[str]) -> list[Record]:
     except ValueError as error:
         raise ValueError(f"cannot import {path}: {error}") from None
     for record in records:
-        target, contents = store.serialised(record)
+        target = store.serialised(record)[0]
+        contents = store.serialised(superseded(store.read(target, "imported"), record))[1]
         target.parent.mkdir(parents=True, exist_ok=True)
         files.replace(target, contents)
         store.forget(target)

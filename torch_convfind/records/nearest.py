@@ -18,8 +18,8 @@ _MOST_NEIGHBOURS = 16
 
 def neighbours(family: Family) -> Iterator[Record]:
     """Records that differ only in batch and image size, within four times the pixels either way, nearest first."""
-    pixels = family.place.pixels
+    pixels = family.exact[0].pixels
     near = [p for p in family.places() if max(p.pixels, pixels) <= _MOST_PIXEL_RATIO * min(p.pixels, pixels)]
-    near.sort(key=lambda place: (place != family.place, abs(math.log(place.pixels / pixels)), place))
+    near.sort(key=lambda place: (place not in family.exact, abs(math.log(place.pixels / pixels)), place))
     for place in near[:_MOST_NEIGHBOURS]:
         yield from family.records(place)

@@ -18,7 +18,7 @@ STOCK_MARGIN = 1.03
 
 Status = Literal["timed", "dropped", "rejected", "declined"]
 _STATUSES: tuple[Status, ...] = ("timed", "dropped", "rejected", "declined")
-Origin = Literal["found", "recorded", "imported", "shipped"]
+Origin = Literal["found", "recorded", "pinned", "imported", "shipped"]
 Key: TypeAlias = tuple[str, tuple[tuple[str, int], ...]]
 
 
@@ -60,13 +60,17 @@ def ranked(results: Iterable[Result]) -> tuple[Result, ...]:
 
 @dataclass(frozen=True)
 class Record:
-    """A problem's ranked results. `origin` is `found` in this process, `recorded` by another, or from elsewhere."""
+    """A problem's ranked results. `origin` is `found` in this process, `recorded` by another, or from elsewhere.
+
+    One whose origin is `pinned` holds only a pin. One with a `doubt` may not hold at another time, and is never stored.
+    """
 
     problem: Problem
     environment: Environment
     results: tuple[Result, ...]
     origin: Origin
     pinned: Key | None = None
+    doubt: str | None = None
 
     @property
     def is_local(self) -> bool:
@@ -84,6 +88,13 @@ class Record:
     def faster_than_stock(self, factor: float) -> list[Result]:
         stock_us = self.stock_us or 0
         return [result for result in self.timed if (result.time_us or 0) * factor <= stock_us > 0]
+
+
+def superseded(older: Record | None, newer: Record) -> Record:
+    """The newer results and the newer pin, of those that there are."""
+    if older is None:
+        return newer
+    return dataclasses.replace(newer if newer.results else older, pinned=newer.pinned or older.pinned)
 
 
 def to_json(record: Record) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""One JSON file a record: under `records` for each environment, and under `imported` for each kind of hardware."""
+"""One JSON file a record: under `records` for each environment, and under `imported` for each kind of hardware.
+
+A pin is a file of its own under `pins`, which Find never writes, so that no race between processes can lose it.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,13 @@ from ..core.bounded import BoundedDict
 from ..core.device import Device
 from ..core.problem import Problem
 from ..runtime import files
-from . import shipped
+from . import casualties, shipped
 from .description import Place, describe_problem, short_hash
 from .environment import Environment, environment, hardware
-from .record import FORMAT, Origin, Record, check_format, from_json, to_json
+from .record import FORMAT, Key, Origin, Record, check_format, from_json, to_json
 
-FOLDERS: dict[Origin, str] = {"recorded": "records", "imported": "imported"}
+FOLDERS: dict[Origin, str] = {"imported": "imported", "recorded": "records", "pinned": "pins"}
+_SOURCES: tuple[Origin, ...] = ("recorded", "imported")  # of results, best first
 _LARGEST_RECORD_BYTES = 16 << 20
 _HASH = "[0-9a-f]" * len(short_hash(None))
 
@@ -25,44 +29,68 @@ _HASH = "[0-9a-f]" * len(short_hash(None))
 _found_here: BoundedDict[tuple[str, str], Record] = BoundedDict(4096)
 
 
-def _folder(origin: Origin, facts: Environment, family: str) -> Path:
-    owner = facts if origin == "recorded" else hardware(str(facts["device"]))
-    return files.cache_folder().joinpath(FOLDERS[origin], short_hash(owner), family)
+def _folder(origin: Origin, facts: Environment) -> Path:
+    owner = hardware(str(facts["device"])) if origin == "imported" else facts
+    return files.cache_folder() / FOLDERS[origin] / short_hash(owner)
 
 
 def _path(record: Record) -> Path:
-    family, name = Place.of(describe_problem(record.problem))
-    return _folder("recorded" if record.is_local else "imported", record.environment, family) / name
+    origin: Origin = "recorded" if record.is_local else record.origin
+    return _folder(origin, record.environment).joinpath(*Place.of(describe_problem(record.problem)))
 
 
 class Family:
-    """The records that a device has for a problem and its other sizes: its own, then imported, then shipped ones."""
+    """The records that a device has for a problem and its other sizes: its own, then imported, then shipped ones.
+
+    What beat stock with `cudnn.benchmark` on also beats it with that off, so such records come next. The reverse does
+    not hold. Pins and failures hold either way.
+    """
 
     def __init__(self, problem: Problem, device: Device) -> None:
-        self.place = Place.of(describe_problem(problem))
-        facts = environment(device)
-        self._folders = {origin: _folder(origin, facts, self.place.family) for origin in FOLDERS}
-        self._shipped = shipped.families(hardware(device.name)).get(self.place.family, {})
+        facts, description = environment(device), describe_problem(replace(problem, benchmark=False))
+        flags: list[dict[str, bool]] = [{}, {"benchmark": True}] if problem.device == "cuda" else [{}]
+        self._either = [Place.of(description | flag) for flag in flags]
+        self.exact = self._either[-1:] if problem.benchmark else self._either
+        """The places of the records for the problem's own size."""
+        self._folders = {origin: _folder(origin, facts) for origin in FOLDERS}
+        self._shipped = shipped.families(hardware(device.name))
 
     def places(self) -> set[Place]:
-        here = str(self._folders["recorded"])
-        names = [name for folder, name in list(_found_here) if folder == here]
-        names += [name for folder in self._folders.values() for name in files.names_in(folder)]
-        return {Place(self.place.family, name) for name in (*names, *self._shipped)}
+        places = set()
+        for family, _ in self.exact:
+            here = str(self._folders["recorded"] / family)
+            names = [name for folder, name in list(_found_here) if folder == here]
+            names += [name for origin in _SOURCES for name in files.names_in(self._folders[origin] / family)]
+            places |= {Place(family, name) for name in (*names, *self._shipped.get(family, ()))}
+        return places
 
-    def records(self, place: Place | None = None) -> Iterator[Record]:
-        """Those for one size, by default the problem's own."""
-        name = (place or self.place).name
-        for origin, folder in self._folders.items():
-            if record := _found_here.get((str(folder), name)) or read(folder / name, origin):
-                yield record
-        if name in self._shipped:
-            yield from_json(*self._shipped[name], "shipped")
+    def _filed(self, origin: Origin, place: Place) -> Iterator[Record]:
+        path = self._folders[origin].joinpath(*place)
+        if known := _found_here.get((str(path.parent), path.name)):
+            yield known
+        if (not known or known.doubt) and (record := read(path, origin)):
+            yield record
+
+    def records(self, *places: Place) -> Iterator[Record]:
+        """Those at some places, by default the problem's own."""
+        for place in places or self.exact:
+            for origin in _SOURCES:
+                yield from self._filed(origin, place)
+            if entry := self._shipped.get(place.family, {}).get(place.name):
+                yield from_json(*entry, "shipped")
+
+    def related(self) -> Iterator[Record]:
+        """The problem's pin, and its records under either setting of `cudnn.benchmark`."""
+        yield from self._filed("pinned", self._either[0])
+        for origin in _SOURCES:
+            for place in self._either:
+                yield from self._filed(origin, place)
 
 
-def load(problem: Problem, device: Device) -> Record | None:
+def load(problem: Problem, device: Device, doubtful: bool = True) -> Record | None:
     """The record whose times hold in this environment, if there is one."""
-    facts, records = environment(device), Family(problem, device).records()
+    facts, family = environment(device), Family(problem, device)
+    records = (record for record in family.records(family.exact[0]) if doubtful or not record.doubt)
     return next((record for record in records if record.origin != "shipped" and record.environment == facts), None)
 
 
@@ -103,14 +131,29 @@ def forget(path: Path) -> None:
 
 
 def save(record: Record) -> None:
+    """Replaces a record's results. A pin that is inside its file stays there."""
+    filed = read(_path(record), "recorded")
+    record = replace(record, pinned=filed.pinned) if filed and filed.pinned else record
     remember(record)
     files.write(*serialised(record))
 
 
+def pin(problem: Problem, device: Device, key: Key) -> None:
+    record = Record(replace(problem, benchmark=False), environment(device), (), "pinned", key)
+    forget(_path(record))
+    if not files.write(*serialised(record)):
+        remember(record)
+
+
 def unpin(problem: Problem, device: Device) -> None:
-    for record in Family(problem, device).records():
-        if record.pinned:
-            save(replace(record, pinned=None))
+    for record in list(Family(problem, device).related()):
+        path = _path(record)
+        if record.origin == "pinned":
+            forget(path)
+            files.remove(path)
+        elif record.pinned:
+            remember(unpinned := replace(record, pinned=None))
+            files.write(*serialised(unpinned))
 
 
 def _paths(origin: Origin, names: str) -> list[Path]:
@@ -123,16 +166,33 @@ def stored_paths() -> Iterator[tuple[Path, Origin]]:
     return ((path, origin) for origin in FOLDERS for path in _paths(origin, f"*-{_HASH}.json"))
 
 
-def stored() -> Iterator[Record]:
-    return (record for path, origin in stored_paths() if (record := read(path, origin)))
+def stored() -> list[Record]:
+    """Imported records and then local ones, each with its pin. A pin for which there is no record stands alone."""
+
+    def subject(record: Record) -> Path:
+        return _path(replace(record, problem=replace(record.problem, benchmark=False), origin="pinned"))
+
+    records = [record for path, origin in stored_paths() if (record := read(path, origin))]
+    pins = {subject(record): record for record in records if record.origin == "pinned"}
+    listed, alone = [], dict(pins)
+    for record in records:
+        if record.origin != "pinned":
+            own = pins.get(subject(record))
+            listed.append(replace(record, pinned=own.pinned) if own else record)
+            alone.pop(subject(record), None)
+    return [*listed, *alone.values()]
 
 
 def clean(only_damaged: bool = False) -> int:
-    """Removes records and compiled kernels, and what killed writers left. Returns the number of files."""
+    """Removes records, pins, notes of casualties and compiled kernels, and what killed writers left.
+
+    Returns the number of files.
+    """
     kernels, long_hash = files.cache_folder() / "kernels", "[0-9a-f]" * 32
     doomed = [path for path, origin in stored_paths() if not (only_damaged and read(path, origin))]
     doomed += [path for origin in FOLDERS for path in _paths(origin, f".{long_hash}.tmp")]
     doomed += [*kernels.glob(f".{long_hash}.tmp"), *(() if only_damaged else kernels.glob(f"{long_hash}.bin"))]
+    doomed += () if only_damaged else (files.cache_folder() / casualties.FOLDER).glob(f"{_HASH}-{long_hash}.txt")
     for path in doomed:
         path.unlink(missing_ok=True)
         forget(path)

@@ -42,6 +42,8 @@ def describe_device(device: torch.device) -> Device:
     if device.type == "cpu":
         return Device("cpu", _processor_name(), torch.get_num_threads(), avx512=_has_avx512())
     gpu: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:  # AMD numbers its generations too, and gfx90a must not pass for sm_90
+        return Device("cuda", gpu.name, gpu.multi_processor_count, l2_bytes=getattr(gpu, "L2_cache_size", 0))
     arch, shared = gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin
     return Device("cuda", gpu.name, gpu.multi_processor_count, arch, shared, gpu.L2_cache_size)
 

@@ -1,4 +1,4 @@
-"""The cache folder. `read` and `write` never raise because of what is, or cannot be put, on disk."""
+"""The cache folder. `read`, `write` and `remove` never raise because of what is, or cannot be put, on disk."""
 
 from __future__ import annotations
 
@@ -53,12 +53,26 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
-def write(path: Path, data: bytes) -> None:
+def _cannot_write(error: OSError) -> None:
+    warn_about_cache(f"cannot write the cache ({error}); results last for this process only")
+
+
+def write(path: Path, data: bytes) -> bool:
+    """Returns whether it could."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         replace(path, data)
     except OSError as error:
-        warn_about_cache(f"cannot write the cache ({error}); results last for this process only")
+        _cannot_write(error)
+        return False
+    return True
+
+
+def remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        _cannot_write(error)
 
 
 def replace(path: Path, data: bytes) -> None:

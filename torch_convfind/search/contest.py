@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..algorithms import registry
 from ..algorithms.registry import Candidate
 from ..core.plan import Call
-from ..core.problem import Problem
+from ..core.problem import Problem, cudnn_benchmarks, tf32_allowed
 from ..core.solver import STOCK
 from ..records.record import Status
+from ..runtime import precision
 from ..runtime.executable import Executable, wait_for
 from . import limits
 from .check import WrongResult
@@ -29,13 +29,12 @@ Watch = Callable[[int | None], None]
 """Told the number of the candidate whose code is about to run, and None when Find's own code takes over."""
 
 
+class BrokenContext(RuntimeError):
+    """A candidate has left the process without a usable GPU."""
+
+
 def has_python(candidate: Candidate) -> bool:
     return any(isinstance(step, Call) for step in candidate.plan.steps)
-
-
-def is_capturable(candidate: Candidate) -> bool:
-    """Whether it is sure to run in a CUDA graph. A plug-in's Python code may synchronise or allocate as it likes."""
-    return candidate.solver.name in registry.BUILT_IN or not has_python(candidate)
 
 
 class Entry:
@@ -51,7 +50,10 @@ class Entry:
 
     @functools.cached_property
     def executable(self) -> Executable:
-        limits.require_memory(self.candidate.plan.workspace_bytes, self.where)
+        size = self.candidate.plan.workspace_bytes
+        if size + limits.bytes_to_check(self.candidate.problem) > limits.total_memory(self.where):
+            raise ValueError(f"its workspace of {size / 2**30:,.0f} GiB can never fit on this device")
+        limits.require_memory(size, self.where)
         return self.candidate.load(self.where, temporary=True)
 
     @property
@@ -96,7 +98,7 @@ class Contest:
         try:
             wait_for(self.where)
         except RuntimeError as error:
-            raise RuntimeError(
+            raise BrokenContext(
                 f"{entry.result.solver} {entry.result.config} broke the CUDA context on {self.problem.direction} of "
                 f"{self.problem}; tuning(isolate=True) survives that: {error}"
             ) from error
@@ -113,11 +115,12 @@ def apart_from_the_program(problem: Problem, where: torch.device) -> Iterator[No
             stack.enter_context(guard())
         if where.type == "cuda":
             stack.enter_context(torch.cuda.device(where))
-            # Only a problem that was written by hand can disagree with the flag, which stock obeys.
-            precision = torch._C._get_fp32_precision_getter("cuda", "conv")
-            if problem.dtype == torch.float32 and problem.tf32 != (precision == "tf32"):
-                torch._C._set_fp32_precision_setter("cuda", "conv", "tf32" if problem.tf32 else "ieee")
-                stack.callback(torch._C._set_fp32_precision_setter, "cuda", "conv", precision)
+            # Only a problem that was loaded or written by hand can disagree with the flags, which stock obeys.
+            if problem.dtype == torch.float32 and problem.tf32 != tf32_allowed():
+                stack.enter_context(precision.overridden(("cuda", "conv"), "tf32" if problem.tf32 else "ieee"))
+            if problem.benchmark != cudnn_benchmarks():
+                stack.callback(torch._C._set_cudnn_benchmark, torch._C._get_cudnn_benchmark())
+                torch._C._set_cudnn_benchmark(problem.benchmark)
         try:
             yield
         except (RuntimeError, MemoryError) as error:

@@ -1,4 +1,4 @@
-"""Find in a worker process, where a candidate that hangs or crashes costs only itself."""
+"""Where Find runs: in a worker, where a candidate that hangs or crashes costs only itself, or in this process."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ import torch
 from ..algorithms import registry
 from ..algorithms.registry import Candidate
 from ..core.solver import STOCK
-from ..records.record import Result
+from ..records import casualties
 from ..runtime import compiler, files
 from ..runtime.executable import wait_for
-from . import limits
+from . import limits, rank
+from .contest import BrokenContext
 from .deadline import seconds_until
 from .entrants import result_of
+from .rank import Findings
 from .worker import IDLE_SECONDS, Job, Settings
 
 DEFAULT_TIMEOUT = 10.0
@@ -41,13 +43,18 @@ class WorkerError(RuntimeError):
     """The worker failed while no candidate was running."""
 
 
+class _NoWorker(WorkerError):
+    """It failed before it had run anything, as on a GPU that admits only one process."""
+
+
 class _Casualty(Exception):
     def __init__(self, number: int, reason: str) -> None:
         self.number, self.reason = number, reason
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, benchmark: bool) -> None:
+        self.benchmark, self._has_run = benchmark, False
         self._connection, theirs = Pipe()
         with theirs:
             # It prints to our stderr. In a session of its own, Ctrl-C reaches only us, and its children die with it.
@@ -83,7 +90,7 @@ class _Worker:
             return "failed", limits.OUT_OF_MEMORY
         return "failed", f"it crashed: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}"
 
-    def run(self, job: Job, timeout: float, deadline: float) -> list[Result]:
+    def run(self, job: Job, timeout: float, deadline: float) -> Findings:
         with contextlib.suppress(OSError):  # it has died, and the first reply will say how
             self._connection.send(job)
         number, stock_seconds = None, 0.0
@@ -97,18 +104,21 @@ class _Worker:
             if kind == "done":
                 return value
             if kind == "running":
-                number = value
+                number, self._has_run = value, True
             elif kind == "out of memory" or (value == limits.OUT_OF_MEMORY and (number is None or is_stock)):
                 raise torch.OutOfMemoryError(value)
             elif number is not None:
                 raise _Casualty(number, value)
             elif limits.is_out_of_memory(RuntimeError(value)):
                 raise torch.OutOfMemoryError(value)
+            elif not self._has_run:
+                raise _NoWorker(f"no worker process could start: {value}")
             else:
                 raise WorkerError(f"the worker process failed outside any candidate: {value}")
 
 
 _workers: list[_Worker] = []  # at most one, used under the dispatcher's lock
+_without_workers: set[torch.device] = set()
 
 
 @atexit.register
@@ -117,10 +127,14 @@ def stop_worker() -> None:
         _workers.pop().stop()
 
 
-def _run(job: Job, timeout: float, deadline: float) -> list[Result]:
-    if not (_workers and _workers[0].is_ready):
+def _run(job: Job, timeout: float, deadline: float) -> Findings:
+    # Torch keeps the cuDNN plan that it first chose for a shape, whatever `cudnn.benchmark` says later.
+    if not (_workers and _workers[0].is_ready and _workers[0].benchmark == job.problem.benchmark):
         stop_worker()
-        _workers.append(_Worker())
+        try:
+            _workers.append(_Worker(job.problem.benchmark))
+        except OSError as error:
+            raise _NoWorker(f"no worker process could start: {error}") from error
     try:
         return _workers[0].run(job, timeout, deadline)
     except BaseException:
@@ -141,31 +155,76 @@ def _pickled_plugins(candidates: Sequence[Candidate]) -> tuple[dict[str, bytes],
     return plugins, faults
 
 
-def measure(
-    candidates: Sequence[Candidate],
-    where: torch.device,
-    deadline: float = math.inf,
-    timeout: float = DEFAULT_TIMEOUT,
-    timed: bool = True,
-) -> list[Result]:
-    """As `rank.measure`. After a hang or a crash, the others start again in a new worker."""
-    problem, arch = candidates[0].problem, candidates[0].device.arch
-    compiler.compile_all((text for c in candidates for text in c.sources), arch, seconds_until(deadline))
+def _in_worker(
+    candidates: Sequence[Candidate], where: torch.device, deadline: float, timeout: float, timed: bool
+) -> Findings:
+    """After a hang or a crash, the others start again in a new worker. What a worker cannot load is `declined`."""
+    problem, device = candidates[0].problem, candidates[0].device
+    compiler.compile_all((text for c in candidates for text in c.sources), device.arch, seconds_until(deadline))
     if where.type == "cuda" and torch.cuda.is_initialized():
         wait_for(where)
         torch.cuda.empty_cache()  # the worker cannot use what our allocator holds
     plugins, faults = _pickled_plugins(candidates)
-    blank = list(map(result_of, candidates))
+    blank, doubt = list(map(result_of, candidates)), None
     results = [replace(r, status="declined", reason=faults[r.solver]) for r in blank if r.solver in faults]
     left = [result for result in blank if result.solver not in faults]
     while left:
         job = Job(problem, where, [(r.solver, r.config) for r in left], plugins, timed, Settings.current())
         try:
-            results += _run(job, timeout, deadline)
-            break
+            found = _run(job, timeout, deadline)
+            return Findings(results + found.results, doubt or found.doubt)
         except _Casualty as casualty:
-            results.append(replace(left.pop(casualty.number), status="rejected", reason=casualty.reason))
-    for result in results:
-        if result.status == "declined":
-            files.warn_once(f"not isolated {result.solver}", f"{result.solver} is left out, because {result.reason}")
-    return results
+            results.append(lost := replace(left.pop(casualty.number), status="rejected", reason=casualty.reason))
+            if lost.reason == limits.OUT_OF_MEMORY:
+                doubt = rank.SHORT_OF_MEMORY
+            elif lost.solver != STOCK:
+                casualties.add(problem, device, lost)
+    return Findings(results, doubt)
+
+
+def _in_process(candidates: Sequence[Candidate], where: torch.device, deadline: float, timed: bool) -> Findings:
+    """If a candidate takes the process or its GPU with it, a note tells the next process."""
+    tags = ["" if c.solver.name == STOCK else casualties.tag(result_of(c)) for c in candidates]
+    note, is_broken = casualties.Note(candidates[0].problem, candidates[0].device), False
+
+    def watch(number: int | None) -> None:
+        note.write("" if number is None else tags[number])
+
+    try:
+        return rank.measure(candidates, where, deadline, watch=watch, timed=timed)
+    except BrokenContext:
+        is_broken = True
+        raise
+    finally:
+        note.close(keep=is_broken)
+
+
+def measure(
+    candidates: Sequence[Candidate],
+    where: torch.device,
+    isolate: bool | None,
+    deadline: float = math.inf,
+    timeout: float = DEFAULT_TIMEOUT,
+    timed: bool = True,
+) -> Findings:
+    """As `rank.measure`: in a worker, here, or if `isolate` is None in a worker as far as that is possible."""
+    if isolate is False or (isolate is None and where in _without_workers):
+        return _in_process(candidates, where, deadline, timed)
+    try:
+        found = _in_worker(candidates, where, deadline, timeout, timed)
+    except _NoWorker as error:
+        if isolate:
+            raise
+        _without_workers.add(where)
+        files.warn_once("no worker", f"candidates run in this process, because {error}")
+        return _in_process(candidates, where, deadline, timed)
+    strays = [result for result in found.results if result.status == "declined"]
+    for result in strays:
+        fate = "is left out" if isolate else "runs in this process"
+        files.warn_once(f"not isolated {result.solver}", f"{result.solver} {fate}, because {result.reason}")
+    if isolate or not strays:
+        return found
+    # They are timed beside the candidates that the worker has shown to be safe.
+    safe = {result.key for result in found.results if result.status in ("timed", "declined")}
+    again = _in_process([c for c in candidates if result_of(c).key in safe], where, deadline, timed)
+    return Findings([r for r in found.results if r.key not in safe] + again.results, found.doubt or again.doubt)

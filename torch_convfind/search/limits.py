@@ -27,6 +27,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def failed_allocations(where: torch.device) -> int:
+    """How often torch has refused memory. Stock hides that, by going on to an algorithm that needs less."""
+    try:
+        return torch.cuda.memory_stats_as_nested_dict(where).get("num_ooms", 0) if where.type == "cuda" else 0
+    except RuntimeError:  # a pluggable allocator keeps no statistics
+        return 0
+
+
 def bytes_to_check(problem: Problem) -> int:
     """About what the check holds at once: each operand twice, the reference, and a few chunks in float64."""
     operands = (problem.inputs | problem.outputs).values()

@@ -22,6 +22,7 @@ _HOPELESS_PLUGIN_EXTRA_US = 10e3  # its author wants to know whether it is right
 # A first run may also pay for things that happen once. Python code may even compile.
 _FIRST_RUN_EXTRA_US, _FIRST_PYTHON_RUN_EXTRA_US = 250e3, 5e6
 _MOST_RUNS, _CHEAP_US = 4, 10e3
+_LEAD_US = 300
 _REDUCED_ABOVE_US, _REDUCTION = 5e3, 8
 
 
@@ -55,11 +56,16 @@ def _probe(entry: Entry, inputs: Mapping[str, torch.Tensor], best_us: float) -> 
             return _drop(entry, "it took longer on part of the batch than the best on all of it", time_us, time_us / 2)
     operands, run = list(inputs.values()), entry.executable.run
     times = [rough_us(run, operands)]
+
+    def looks_hopeless() -> bool:
+        return best_us < _hopeless_below_us(entry, min(times))
+
+    # A GPU that waits for our launch may serve another process meanwhile, so a run that decides a drop gets a lead.
     once_us = _FIRST_PYTHON_RUN_EXTRA_US if has_python(entry.candidate) else _FIRST_RUN_EXTRA_US
     if times[0] - once_us <= _HOPELESS_FACTOR * best_us:
-        times.append(rough_us(run, operands))
-    while len(times) < _MOST_RUNS and min(times) < _CHEAP_US and best_us < _hopeless_below_us(entry, min(times)):
-        times.append(rough_us(run, operands))  # another thread may have held up the last ones
+        times.append(rough_us(run, operands, _LEAD_US * looks_hopeless()))
+    while len(times) < _MOST_RUNS and min(times) < _CHEAP_US and looks_hopeless():
+        times.append(rough_us(run, operands, _LEAD_US))  # another thread may have held up the last ones
     entry.rough_us = min(times)
 
 

@@ -1,4 +1,4 @@
-"""The process in which `isolate=True` runs candidates. It says whose code it is in, so that a crash has a culprit."""
+"""The process in which isolated candidates run. It says whose code it is in, so that a crash has a culprit."""
 
 from __future__ import annotations
 
@@ -18,32 +18,35 @@ from ..algorithms.registry import Candidate
 from ..core.problem import Problem
 from ..core.solver import Config
 from ..records.record import Result
+from ..runtime import precision
 from ..runtime.driver import describe_device
 from . import rank
 
 IDLE_SECONDS = 60
 """A worker with nothing to do for this long exits, which frees its share of the GPU."""
+_PRECISIONS = (("cuda", "matmul"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The state of torch on which speed depends."""
+    """The state of torch on which speed and accuracy depend, apart from what a problem says."""
 
     threads: int
     cudnn: bool
-    benchmark: bool
     onednn: bool
+    precisions: tuple[str, ...]
 
     @classmethod
     def current(cls) -> Settings:
-        cudnn = torch.backends.cudnn
-        return cls(torch.get_num_threads(), cudnn.enabled, cudnn.benchmark, torch._C._get_mkldnn_enabled())
+        libraries = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+        return cls(torch.get_num_threads(), *libraries, tuple(map(precision.in_force, _PRECISIONS)))
 
     def apply(self) -> None:
         torch.set_num_threads(self.threads)
         torch._C._set_cudnn_enabled(self.cudnn)
-        torch._C._set_cudnn_benchmark(self.benchmark)
         torch._C._set_mkldnn_enabled(self.onednn)
+        for flag, value in zip(_PRECISIONS, self.precisions, strict=True):
+            torch._C._set_fp32_precision_setter(*flag, value)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Job:
     settings: Settings
 
 
-def _work(job: Job, connection: Connection) -> list[Result]:
+def _work(job: Job, connection: Connection) -> rank.Findings:
     job.settings.apply()
     device, results, candidates = describe_device(job.where), {}, {}
     for number, (name, config) in enumerate(job.candidates):
@@ -69,15 +72,16 @@ def _work(job: Job, connection: Connection) -> list[Result]:
             candidates[number] = candidate
         except Exception as error:
             results[number] = Result(name, config, "declined", reason=f"a worker could not load it: {error!r}")
-    numbers = list(candidates)
+    numbers, doubt = list(candidates), None
 
     def watch(place: int | None) -> None:
         connection.send(("running", None if place is None else numbers[place]))
 
     if candidates:
-        measured = rank.measure(list(candidates.values()), job.where, watch=watch, timed=job.timed)
+        measured, doubt = rank.measure(list(candidates.values()), job.where, watch=watch, timed=job.timed)
         results |= zip(numbers, measured, strict=True)
-    return [results[number] for number in sorted(results)]
+    torch.cuda.empty_cache()  # the user's process needs the memory
+    return rank.Findings([results[number] for number in sorted(results)], doubt)
 
 
 def _die_with(parent: int) -> None:
