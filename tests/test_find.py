@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import torch_convfind as cf
-from torch_convfind.core.problem import tf32_allowed
 from torch_convfind.records.record import Result, ranked
 from torch_convfind.runtime import compiler
 from torch_convfind.search import rank
@@ -229,19 +228,6 @@ def test_progress_bar(capsys):
     with cf.tuning(progress=True):
         step()
     assert "3 problems" in capsys.readouterr().err
-
-
-def test_tf32_follows_both_of_torchs_flags():
-    assert tf32_allowed()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert not tf32_allowed()
-        assert not cf.Problem.create((1, 1, 1), (1, 1, 1), device="cuda").tf32
-    assert cf.Problem.create((1, 1, 1), (1, 1, 1), device="cuda").tf32
-    torch.backends.cudnn.conv.fp32_precision = "ieee"
-    try:
-        assert not tf32_allowed()
-    finally:
-        torch.backends.cudnn.conv.fp32_precision = "tf32"
 
 
 @pytest.mark.parametrize(

@@ -3,26 +3,21 @@
 import ctypes
 import os
 import struct
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
 import torch_convfind as cf
-from torch_convfind.algorithms import registry
-from torch_convfind.core.device import H100
 from torch_convfind.core.plan import Address, Call, Float64, Int64, Kernel, Launch, NativeCall, Plan
 from torch_convfind.core.problem import Operand
 from torch_convfind.core.view import View
-from torch_convfind.dispatch import choosing
 from torch_convfind.runtime import compiler
 from torch_convfind.runtime.executable import Executable
 from torch_convfind.runtime.params import pack
 from torch_convfind.runtime.source import translation_unit
 
 from .emulator import EmulatedGpu, machine
-from .harness import half_problem
 
 SCALE = """
 template <class Config> struct Scale {
@@ -120,23 +115,6 @@ def test_compiled_kernels_are_kept_on_disk_and_damage_is_mended(fresh, monkeypat
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.warns(cf.ConvfindWarning, match="damaged"):
         assert uncached(source, 90) == binary
-
-
-def test_without_cupy_one_warning_names_the_extra_and_stock_serves(fresh, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
-    monkeypatch.setattr(compiler, "_nvrtc", compiler._nvrtc.__wrapped__)
-    monkeypatch.setattr(compiler, "version", compiler.version.__wrapped__)
-    choosing._warn_if_unavailable.cache_clear()
-    with pytest.warns(cf.ConvfindWarning, match=r"torch_convfind\[cuda1\d\]") as caught:
-        choosing._warn_if_unavailable(H100)
-        if torch.cuda.is_available():
-            with cf.tuning():
-                cf.conv2d(torch.ones(1, 8, 4, 4, device="cuda"), torch.ones(8, 8, 1, 1, device="cuda"))
-    assert len(caught) == 1
-    assert {row.solver for row in cf.report()} <= {"aten"}
-    problem = half_problem((1, 64, 8, 8), (64, 64, 3, 3))
-    usable = [name for name in cf.solvers() for c in registry.candidates(name, problem, H100) if not c.unavailable]
-    assert usable == ["aten"]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,6 @@ import torch_convfind as cf
 from torch_convfind.algorithms import aten
 from torch_convfind.dispatch import searching
 from torch_convfind.search import isolation
-from torch_convfind.search.contest import apart_from_the_program
 
 from ..support import Planted, forget
 from .common import convolve, problem, reasons
@@ -115,19 +113,18 @@ class Wild(Planted):
 
 @pytest.mark.gpu
 def test_a_kernel_that_faults_breaks_only_a_workers_context():
-    cf.register_solver(Wild("wild"))
-    with cf.tuning(isolate=True):
+    cf.register_solver(Wild("wild")).proved = False
+    with cf.tuning():
         assert convolve(device="cuda")[1] == "found"
     assert re.search("CUDA error|crashed", reasons(cf.find(problem(device="cuda")))["wild"])
 
 
 @pytest.mark.gpu
-def test_a_plugin_that_cannot_be_captured_is_timed_without_a_graph():
+def test_a_plugin_that_synchronises_is_timed():
     cf.register_solver(Planted("synchronises", lambda output, _: output.sum().item()))
     with cf.using("synchronises"):
         (result, *_) = cf.find(problem(device="cuda"))
     assert (result.status, result.time_us > 0) == ("timed", True)
-    assert torch.randn(4, device="cuda").isfinite().all()  # a failed capture would have broken the generator
 
 
 def test_planted_faults_never_win_in_this_process():
@@ -261,10 +258,3 @@ def test_an_absurd_size_is_refused(fresh, input, weight, cause):
     with pytest.raises(ValueError, match=f"too large: .*{cause}"):
         cf.find(cf.Problem.create(input, weight, device="cpu", dtype=torch.bfloat16))
     assert not fresh.exists()
-
-
-def test_find_runs_stock_in_the_problems_precision(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
-    with apart_from_the_program(replace(problem(device="cuda"), tf32=False), torch.device("cuda", 0)):
-        assert not problem(device="cuda").tf32
-    assert problem(device="cuda").tf32

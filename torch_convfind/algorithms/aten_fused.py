@@ -41,7 +41,7 @@ class AtenCudnn(Solver):
     name = "aten_cudnn"
 
     def declines(self, problem: Problem, device: Device) -> str | None:
-        if problem.device != "cuda" or not torch.backends.cudnn.enabled:
+        if problem.device != "cuda" or torch.version.hip or not torch.backends.cudnn.enabled:
             return "it needs cuDNN"
         if problem.direction != "fwd" or problem.geometry.transposed or problem.rank == 1:
             return "it has only the forward pass of 2-D and 3-D convolutions"

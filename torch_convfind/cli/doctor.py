@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,13 +18,14 @@ from ..core.policy import Policy
 from ..core.problem import Problem
 from ..dispatch.reporting import table
 from ..records import shipped, store
-from ..records.environment import hardware
+from ..records.environment import cudnn_version, hardware
 from ..runtime import compiler, files
 from ..runtime.driver import describe_device
 from ..runtime.inspection import disassembler
 from ..search.entrants import entrants
 from .options import Arguments, Outcome, add_command
 
+_T = TypeVar("_T")
 # Input, weight and groups of a dense, a stem, a thin, a depthwise and a grouped layer.
 _LAYERS = [
     ((8, 64, 56, 56), (64, 64, 3, 3), 1),
@@ -64,12 +66,30 @@ def _installed(*names: str) -> str | None:
     return None
 
 
+def _asked(what: str, question: Callable[[], _T], faults: list[str]) -> _T | None:
+    """The answer, or None and a fault: a broken installation may raise anything."""
+    try:
+        return question()
+    except Exception as error:
+        faults.append(f"{what} raised {type(error).__name__}: {error}")
+        return None
+
+
+def _gpus(faults: list[str]) -> list[Device]:
+    count = _asked("counting the GPUs", torch.cuda.device_count, faults) or 0
+    questions = (functools.partial(describe_device, torch.device("cuda", index)) for index in range(count))
+    return [gpu for index, ask in enumerate(questions) if (gpu := _asked(f"GPU {index}", ask, faults))]
+
+
+def _summary(gpu: Device) -> str:
+    return f"{gpu.name}, sm_{gpu.arch}, {gpu.processors} SMs" if gpu.arch else gpu.name
+
+
 def _doctor(arguments: Arguments) -> Outcome:
-    cpu = describe_device(torch.device("cpu"))
-    gpus = [describe_device(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    faults = [f"the plug-in {name} did not load: {reason}" for name, reason in registry.plugin_failures().items()]
+    cpu, gpus = describe_device(torch.device("cpu")), _gpus(faults)
     folder = files.cache_folder().absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    faults = [f"the plug-in {name} did not load: {reason}" for name, reason in registry.plugin_failures().items()]
     faults += [f"{gpu.name} runs only stock PyTorch: {reason}" for gpu in gpus if (reason := compiler.unavailable(gpu))]
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         faults.append(f"{folder} cannot be written, so nothing that is found will be kept")
@@ -78,14 +98,15 @@ def _doctor(arguments: Arguments) -> Outcome:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
-        "cudnn": torch.backends.cudnn.version(),
+        "rocm": torch.version.hip,
+        "cudnn": _asked("cuDNN", torch.backends.cudnn.version, faults) or cudnn_version(),
         "cupy": _installed("cupy-cuda13x", "cupy-cuda12x", "cupy"),
         "nvrtc": ".".join(map(str, compiler.version() or ())) or None,
-        "nvdisasm": disassembler(),
+        "nvdisasm": _asked("looking for nvdisasm", disassembler, faults),
         "cpu": f"{cpu.name}, {cpu.processors} threads",
-        "gpu": "; ".join(f"{gpu.name}, sm_{gpu.arch}, {gpu.processors} SMs" for gpu in gpus) or None,
+        "gpu": "; ".join(map(_summary, gpus)) or None,
         "cache": str(folder),
-        "records": sum(1 for _ in store.stored_paths()),
+        "records": _asked("listing the cache", lambda: len(list(store.stored_paths())), faults),
         "shipped_records": sum(len(f) for gpu in gpus[:1] for f in shipped.families(hardware(gpu.name)).values()),
     }
     solvers = {name: _why_unavailable(name, [cpu, *gpus[:1]]) for name in registry.solvers()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -204,8 +205,10 @@ def problems(flags: Arguments) -> list[Problem]:
     device, dtype = flags.device or ("cuda" if torch.cuda.is_available() else "cpu"), COMMANDS[flags.driver]
     tf32 = (flags.tf32 or flags.math_type == 0) and device == "cuda" and dtype == torch.float32
     mask, epilogue = (1, _fused_epilogue(flags)) if fused else (flags.forw or 7, (BIAS,) * bool(flags.bias))
+    # A record made against stock at its best serves programs with `cudnn.benchmark` on or off.
+    settings: dict[str, Any] = {"tf32": tf32, "benchmark": device == "cuda"}
     return [
-        Problem(direction, device, dtype, x_view, w_view, y_view, geometry, () if bit else epilogue, tf32=tf32)
+        Problem(direction, device, dtype, x_view, w_view, y_view, geometry, () if bit else epilogue, **settings)
         for bit, direction in enumerate(DIRECTIONS)
         if mask >> bit & 1
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -177,7 +176,6 @@ def settle(problem: Problem, where: torch.device, policy: Policy, session: Sessi
     return _from_records(problem, where, policy, session) or _untimed(problem, where, policy, session)
 
 
-@functools.cache
 def _warn_if_unavailable(device: Device) -> None:
     if device.type == "cuda" and (reason := compiler.unavailable(device)):
         files.warn_once("no kernels", f"stock PyTorch will do the work, because {reason}")

@@ -24,7 +24,7 @@ from ..runtime.driver import describe_device
 from ..search import isolation, limits
 from ..search.deadline import OutOfTime, seconds_until
 from ..search.entrants import current, entrants, is_covered, offered, result_of
-from ..search.rank import Findings
+from ..search.rank import SHORT_OF_MEMORY, Findings
 from .scope import Session, state
 
 _GROUP_BUDGET_SECONDS = 120.0
@@ -33,7 +33,7 @@ _first_benchmark: BoundedDict[int, bool] = BoundedDict(16384)
 
 
 def meet(problem: Problem) -> bool:
-    """Returns whether stock runs as the problem says. Torch keeps the cuDNN plan that it first chose for a shape."""
+    """Returns whether `cudnn.benchmark` is as it was when this process first met the convolution."""
     key = hash((problem.direction, problem.dtype, problem.x.shape, problem.w.shape, problem.geometry, problem.tf32))
     if problem.device == "cuda" and key not in _first_benchmark:
         _first_benchmark[key] = problem.benchmark
@@ -109,8 +109,10 @@ def search(problem: Problem, where: torch.device, policy: Policy, session: Sessi
     _show(session, problem)
     runners = [*candidates, *(tip for tip in _tip(candidates, policy) if tag(tip) not in barred)]
     is_safe = not session.options.search and all(c.is_proved and tag(c) not in failed for c in runners)
+    # Torch keeps the cuDNN plan that it first chose, so under new conditions only a new process shows stock.
+    is_fair = meet(problem) and not (where.type == "cuda" and _doubt(problem, where) == SHORT_OF_MEMORY)
     try:
-        results, doubt = _findings(runners, where, session, not (meet(problem) and is_safe), deadline)
+        results, doubt = _findings(runners, where, session, not (is_safe and is_fair), deadline)
     finally:
         session.seconds_spent += time.monotonic() - began
     passing = [r for r in results if r.status == "declined" or r.reason == limits.OUT_OF_MEMORY]

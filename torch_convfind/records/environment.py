@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 
@@ -13,19 +14,20 @@ from ..runtime import compiler
 Environment: TypeAlias = dict[str, str | int]
 
 
-def _cudnn_version() -> int | None:
+def cudnn_version() -> int | None:
     try:
         return torch.backends.cudnn.version()
     except Exception:  # torch finds fault with the library, once, and convolutions use it all the same
-        library: Any = getattr(torch._C, "_cudnn", None)
-        return library and library.getVersionInt()
+        with contextlib.suppress(Exception):
+            return cast(Any, torch._C)._cudnn.getVersionInt()
+        return None
 
 
 def environment(device: Device) -> Environment:
     facts: Environment = {"device": device.name, "processors": device.processors, "torch": str(torch.__version__)}
     if device.type == "cpu":
         return facts | {"onednn": "on" if torch._C._get_mkldnn_enabled() else "off"}
-    cudnn = str(_cudnn_version()) if torch._C._get_cudnn_enabled() else "off"
+    cudnn = str(cudnn_version()) if torch._C._get_cudnn_enabled() else "off"
     return facts | {"cudnn": cudnn, "nvrtc": ".".join(map(str, compiler.version() or ["none"]))}
 
 

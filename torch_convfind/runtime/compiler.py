@@ -20,6 +20,7 @@ from . import files
 from .source import digest, kernel_folder
 
 _OPTIONS = ("-std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
+_EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 _CHECKSUM_BYTES = 32
 _MOST_THREADS = 16
 
@@ -44,21 +45,48 @@ def _nvrtc() -> Any:
 
 @functools.cache
 def version() -> tuple[int, int] | None:
-    """NVRTC's version, or None if CuPy or NVRTC is not installed."""
+    """NVRTC's version, or None if it cannot be loaded."""
     try:
         return tuple(_nvrtc().getVersion())
-    except (ImportError, RuntimeError, OSError):
+    except Exception:  # a CuPy for another CUDA version fails in many ways
         return None
 
 
+def _driver_major() -> int | None:
+    """The newest CUDA that the driver supports, or None on a machine without a GPU, where kernels are only built."""
+    if not torch.cuda.is_available():
+        return None
+    from cuda.bindings import driver
+
+    return driver.cuDriverGetVersion()[1] // 1000
+
+
+def _in_brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+
+
+@functools.cache
+def _toolchain_fault(arch: int) -> str | None:
+    extra = f"cuda{(torch.version.cuda or '13').split('.')[0]}"
+    advice = f"install the {extra} extra, torch_convfind[{extra}], and no other CuPy"
+    try:
+        (major, minor), driver_major = _nvrtc().getVersion(), _driver_major()
+    except Exception as error:
+        return f"CuPy, NVRTC or cuda-bindings does not load ({_in_brief(error)}): {advice}"
+    if driver_major is not None and major > driver_major:
+        return f"a CUDA {driver_major} driver cannot load what NVRTC {major}.{minor} compiles: {advice}"
+    try:
+        cubin(_EMPTY_KERNEL, arch)
+    except (RuntimeError, OSError) as error:
+        return f"NVRTC {major}.{minor} cannot compile for sm_{arch} ({_in_brief(error)})"
+    return None
+
+
 def unavailable(device: Device) -> str | None:
-    """Why CUDA kernels cannot be built here, if they cannot."""
+    """Why CUDA kernels cannot be built and loaded here, if they cannot."""
     if torch.version.hip or device.arch < 80:
         return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
-    if version() is None:
-        extra = f"cuda{(torch.version.cuda or '13').split('.')[0]}"
-        return f"CuPy or NVRTC is missing: install the {extra} extra, torch_convfind[{extra}]"
-    return None
+    return _toolchain_fault(device.arch)
 
 
 def _target(arch: int) -> str:

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from ..algorithms import registry
 from ..algorithms.registry import Candidate
 from ..core.solver import STOCK
 from ..records import casualties
+from ..records.record import Result
 from ..runtime import compiler, files
 from ..runtime.executable import wait_for
 from . import limits, rank
@@ -31,6 +33,7 @@ from .rank import Findings
 from .worker import IDLE_SECONDS, Job, Settings
 
 DEFAULT_TIMEOUT = 10.0
+_NOT_LOADED = re.compile("(Attribute|Import|Key|ModuleNotFound|Name|NotImplemented)Error: ")
 _STOCK_MULTIPLE = 20  # on a large problem, a candidate may take this many times stock's longest turn on top
 _LONGEST_OTHER_SECONDS = 1800  # for stock, and for starting, compiling and the reference
 # `multiprocessing` would run the user's script again, and `-m` would put the working folder first on the path.
@@ -172,6 +175,8 @@ def _in_worker(
         job = Job(problem, where, [(r.solver, r.config) for r in left], plugins, timed, Settings.current())
         try:
             found = _run(job, timeout, deadline)
+            if found.doubt == rank.SHORT_OF_MEMORY and where.type == "cuda":
+                stop_worker()  # it would keep the cuDNN plan that it made do with
             return Findings(results + found.results, doubt or found.doubt)
         except _Casualty as casualty:
             results.append(lost := replace(left.pop(casualty.number), status="rejected", reason=casualty.reason))
@@ -199,6 +204,13 @@ def _in_process(candidates: Sequence[Candidate], where: torch.device, deadline: 
         note.close(keep=is_broken)
 
 
+def _excused(result: Result) -> Result:
+    """A plug-in may rely on what only the user's program has loaded, such as an operator of its own."""
+    if result.solver not in registry.BUILT_IN and _NOT_LOADED.match(result.reason or ""):
+        return replace(result, status="declined", reason=f"in a worker it raised {result.reason}")
+    return result
+
+
 def measure(
     candidates: Sequence[Candidate],
     where: torch.device,
@@ -218,6 +230,8 @@ def measure(
         _without_workers.add(where)
         files.warn_once("no worker", f"candidates run in this process, because {error}")
         return _in_process(candidates, where, deadline, timed)
+    if isolate is None:
+        found = found._replace(results=list(map(_excused, found.results)))
     strays = [result for result in found.results if result.status == "declined"]
     for result in strays:
         fate = "is left out" if isolate else "runs in this process"

@@ -109,6 +109,12 @@ def is_shared(device: torch.device) -> bool:
     return max(itertools.compress(ticks, queued_in_time), default=0) > min(ticks) + 2 * _TICK_US
 
 
+def _can_queue(device: torch.device) -> bool:
+    """False while launches wait for the GPU, as they do under CUDA_LAUNCH_BLOCKING."""
+    with on_own_stream(device):
+        return _queued(functools.partial(_spin, 1), _WITHIN_A_SLICE_US).was_ahead
+
+
 def _waited_us() -> float:
     """How long this thread has been ready to run while others had the processor, where the kernel tells."""
     try:
@@ -223,7 +229,9 @@ class _GpuSampler(Sampler):
         return statistics.median(self._undisturbed)
 
     def is_sound(self, is_shared: Callable[[], bool]) -> bool:
-        return len(self._undisturbed) > 1 and (self.time_us * self._calls < _WITHIN_A_SLICE_US or not is_shared())
+        if len(self._undisturbed) < 2 or (self._blocks and not _can_queue(self._device)):
+            return False
+        return self.time_us * self._calls < _WITHIN_A_SLICE_US or not is_shared()
 
 
 class Stopwatch:
