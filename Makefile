@@ -7,11 +7,13 @@ NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 # The lower bound that pyproject.toml gives a package.
 floor = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\).*/\1/p' pyproject.toml)
 OLDEST := build/torch-$(call floor,torch)
+# The NVRTC of torch's cu128 builds.
+OLD_NVRTC_VERSION := 12.8
 
 # pip compiles no bytecode here, so without Python's own cache every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint dist
+.PHONY: demo test test-oldest test-old-nvrtc lint dist
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -24,6 +26,9 @@ test-oldest: export PYTHONPATH := $(abspath $(OLDEST))
 test-oldest: .venv/installed $(OLDEST)/installed
 	$(BIN)/python -c 'import torch; assert torch.__version__.startswith("$(call floor,torch)."), torch.__version__'
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m oldest $(shell grep -rl --include='test_*.py' mark.oldest tests)
+
+test-old-nvrtc: .venv/installed build/nvrtc-$(OLD_NVRTC_VERSION)/installed
+	OLD_NVRTC=build/nvrtc-$(OLD_NVRTC_VERSION) $(BIN)/python -m pytest -q tests/solvers/test_old_nvrtc.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -55,6 +60,11 @@ $(OLDEST)/installed: | .venv/builders
 	rm -rf $(OLDEST)
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(OLDEST) \
 		torch==$(call floor,torch) torchvision==$(call floor,torchvision)
+	touch $@
+
+build/nvrtc-%/installed: | .venv/builders
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(@D) 'nvidia-cuda-nvrtc-cu12==$*.*'
 	touch $@
 
 .venv/builders:

@@ -146,6 +146,8 @@ DEVICE void pin_registers(float (&d)[Count]) {
 
 // d = a b, or d += a b, for 64 rows of a and 2 Count columns of b, over 32 bytes of terms. A transposed operand is
 // MN-major. `float` means TF32.
+// Where `accumulate` is known only at run time, `d` must have been initialised. Otherwise ptxas 12.8 and earlier define
+// it in the middle of the pipeline, and then wait for each wgmma before they issue the next.
 template <class T, bool TransposeA, bool TransposeB, int Count>
 DEVICE void wgmma(float (&d)[Count], u64 a, u64 b, bool accumulate) {
   static_assert(Count % 16 == 0 && Count <= 128, "N must be a multiple of 32, up to 256");

@@ -156,7 +156,7 @@ struct IgemmSm90 {
     Output output(p.output, shared_memory() + OUTPUT_AT, warp);
     if constexpr (PINGPONG) turns.begin();
 
-    float sums[ROW_BLOCKS][TILE_N / 2];
+    float sums[ROW_BLOCKS][TILE_N / 2] = {};  // see `wgmma`
     int turn = 0;
     for (u32 tile = blockIdx.x; tile < grid.tiles; tile += gridDim.x)
       for (int index = 0; index < (Config::SCATTER ? p.phase_count : 1); ++index) {

@@ -142,7 +142,7 @@ struct PlanarSm90 {
       return advanced(filters, stage * STAGE_BYTES + (K_MAJOR ? 32 : 16 * ROW_BYTES) * slice);
     };
 
-    Sums sums;
+    Sums sums = {};  // see `wgmma`
     for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
       ring.template consume<T, !K_MAJOR, false>(sums, p.steps, fetch, right);
       const u32 pixel = tile / p.column_tiles * TILE_M + 8 * HELD * warp, column = tile % p.column_tiles * TILE_N;

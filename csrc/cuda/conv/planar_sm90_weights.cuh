@@ -133,7 +133,7 @@ struct PlanarSm90Weights {
     };
     const auto right = [&](u32 stage, int slice) { return advanced(columns, stage * STAGE_BYTES + 32 * slice); };
 
-    float sums[ROW_BLOCKS][COLUMNS / 2];
+    float sums[ROW_BLOCKS][COLUMNS / 2] = {};  // see `wgmma`
     p.tiles.for_each_segment([&](u32 tile, u32, u32 count) {
       ring.template consume<T, false, !RIGHT_BY_TMA>(sums, count, fetch, right);
       float4* slot = p.tiles.slot(blockIdx.x, tile) + threadIdx.x;

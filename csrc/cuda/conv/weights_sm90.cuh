@@ -97,7 +97,7 @@ struct WeightsSm90 {
       }
     } else {
       Registers::as_consumer();
-      float sums[ROW_BLOCKS][COLUMNS / 2];
+      float sums[ROW_BLOCKS][COLUMNS / 2] = {};  // see `wgmma`
       p.tiles.for_each_segment([&](u32 tile, u32, u32 count) {
         ring.drain(
             count,
