@@ -78,6 +78,11 @@ def load(plan, inputs, outputs, device_type="cuda", label="test"):
     return Executable(plan, list(inputs), outputs, where, label, gpu), where
 
 
+def planned_for(device_type="cuda"):
+    """The device whose plans `load` runs."""
+    return _backend(device_type)[1]
+
+
 def applies(solver, problem):
     return registry.declines(solver, problem, _backend(problem.device)[1]) is None
 
@@ -109,9 +114,22 @@ def verify(solver, problem, pick=None, seed=0):
         except Exception as error:
             raise AssertionError(f"{label}: {error}") from error
         assert not (executable.run(*planted.values())[0].isfinite() & ~expected.isfinite()).any(), f"{label} hid a NaN"
+        assert_samples_stay_apart(executable, problem, label)
         if where.type == "cuda" or problem.device == "cpu":
             first, second = (passes[-1].run(executable) for _ in range(2))
             assert all(map(torch.equal, first, second)), f"{label} gave different bits on a second run"
+
+
+def assert_samples_stay_apart(executable, problem, label):
+    """Fills the even samples with NaN, which any product or sum would pass on, and then the odd ones."""
+    if problem.direction == "bwd_weights" or problem.x.shape[0] == 1:
+        return
+    for parity in (0, 1):
+        inputs = seeded_inputs(problem, _backend(problem.device)[0])
+        for name in inputs.keys() & {"x", "y", "raw", "residual"}:
+            inputs[name][parity::2] = torch.nan
+        output = executable.run(*inputs.values())[0]
+        assert output[1 - parity :: 2].isfinite().all(), f"{label} let a NaN reach another sample"
 
 
 def _with_non_finite(problem, where, seed):
