@@ -11,6 +11,7 @@
 #include <numeric>
 #include <vector>
 
+#include "common/welford.cuh"
 #include "cpu/blocked/arena.h"
 #include "cpu/dtype.h"
 #include "cpu/kernels.h"
@@ -59,7 +60,7 @@ class Task {
       const i64 used = std::min<i64>(most, i64(w.rows_per_sample) * width);
       std::fill_n(task.buffer(ZEROS), used, A(0));
       for (int i = 0; i < FIRSTS; ++i)
-        task.tables[i] = channels[i] ? task.fill(Table(i), channels[i]) : task.buffer(ZEROS);
+        task.tables[i] = channels[i] ? task.fill(Table(i), channels[i] + first) : task.buffer(ZEROS);
       body(task);
     });
   }
@@ -110,9 +111,9 @@ class Task {
     });
   }
 
-  // As `for_pieces`, where `body` adds to the tables of sums. Each channel's totals go to `partial`.
+  // As `for_pieces`, where `body` adds to the tables of sums. It leaves each channel's sums in `totals`.
   template <class Body>
-  void sum_pieces(const void* factors, void* partial, const Body& body) {
+  void sum_pieces(const void* factors, const Body& body) {
     std::fill_n(totals, 2 * width, 0.);
     int terms = 0;
     for_pieces(factors, [&](Piece<A> piece, i64 start) {
@@ -121,8 +122,13 @@ class Task {
       if ((terms += ceil_div(piece.count, period)) >= kMostTermsInFloat) carry(), terms = 0;
     });
     if (terms) carry();
-    std::copy_n(totals, 2 * width, static_cast<A*>(partial) + (part * w.channels + first_channel) * 2);
   }
+
+  // Where this task's first channel lies in a [part][channel] array.
+  i64 first_partial() const { return part * w.channels + first_channel; }
+
+  // Takes one value for each of the task's channels.
+  void set_means(const A* means) { tables[MEANS] = fill(MEANS, means); }
 
   A* buffer(Buffer which) const { return values + (TABLES + which) * i64(room); }
 
@@ -144,7 +150,7 @@ class Task {
       return to;
     }
     for (int c = 0, each = period / w.lanes; c < width; ++c) {
-      const A value = channels[first_channel + c];
+      const A value = channels[c];
 #pragma omp simd
       for (int j = c * each; j < (c + 1) * each; ++j) to[j] = value;
     }
@@ -224,17 +230,37 @@ struct Statistics {
 
   static void run(const Params& params, int threads) {
     const StatisticsParams& p = params.shared;
-    std::vector<A> pivots(p.walk.channels);
-    with_type<A>(params.options.dtype, [&](auto zero) {
-      const i64 stride = params.options.planar ? p.walk.rows_per_sample : 1;
-      for (int c = 0; c < p.walk.channels; ++c) pivots[c] = widen(static_cast<const decltype(zero)*>(p.x)[c * stride]);
+    const int channels = p.walk.channels;
+    auto* const parts = static_cast<Welford<double>*>(p.partial);
+    Task<A>::for_each(p.walk, params.options, threads, {}, [&](Task<A>& task) {
+      // Twice over the task, while the cache holds it: about zero for a mean, and then about that mean.
+      const auto sum = [&] {
+        i64 values = 0;
+        task.sum_pieces(nullptr, [&](Piece<A> piece, i64 start) {
+          piece.x = task.read(p.x, start, piece.count, X);
+          pass_loops<A>->moments(piece);
+          values += piece.count;
+        });
+        return double(values / task.width);
+      };
+      const double count = sum(), share = share_of(count);
+      A* const pivots = task.buffer(Z);
+      for (int c = 0; c < task.width; ++c) pivots[c] = A(task.totals[2 * c] * share);
+      task.set_means(pivots);
+      sum();
+      for (int c = 0; c < task.width; ++c) {
+        const double gaps = task.totals[2 * c], drift = gaps * share;
+        parts[task.first_partial() + c] = {count, {pivots[c] + drift}, {task.totals[2 * c + 1] - gaps * drift}};
+      }
     });
-    Task<A>::for_each(p.walk, params.options, threads, {nullptr, nullptr, pivots.data()}, [&](Task<A>& task) {
-      task.sum_pieces(nullptr, p.partial, [&](Piece<A> piece, i64 start) {
-        piece.x = task.read(p.x, start, piece.count, X);
-        pass_loops<A>->moments(piece);
-      });
-    });
+    for (i64 part = 1; part < p.walk.parts; ++part) {
+      for (int c = 0; c < channels; ++c) parts[c] += parts[part * channels + c];
+    }
+    A* const statistics = static_cast<A*>(p.statistics);
+    for (int c = 0; c < channels; ++c) {
+      statistics[c] = A(parts[c].mean[0]);
+      statistics[channels + c] = A(max_or_nan(parts[c].squares[0] / parts[c].count, 0.));
+    }
   }
 };
 
@@ -278,12 +304,13 @@ struct GradientSums {
     const GradientSumsParams& p = params.shared;
     will_fill(p.g, p.from.walk, params.options);
     Task<A>::for_each(p.from.walk, params.options, threads, backward_tables<A>(p.from, nullptr), [&](Task<A>& task) {
-      task.sum_pieces(p.from.factors, p.partial, [&](Piece<A> piece, i64 start) {
+      task.sum_pieces(p.from.factors, [&](Piece<A> piece, i64 start) {
         prepare_backward(task, p.from, piece, start);
         piece.out = task.place(p.g, start);
         pass_loops<A>->gradient_sums(piece);
         task.write(p.g, start, piece);
       });
+      std::copy_n(task.totals, 2 * task.width, static_cast<A*>(p.partial) + 2 * task.first_partial());
     });
   }
 };

@@ -87,6 +87,16 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
 }
 
 inline void __syncthreads() { emulator::barrier(0, blockDim.x, true); }
+inline bool __syncthreads_or(bool vote) {
+  static bool any;
+  any |= vote;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  any = false;
+  __syncthreads();
+  return result;
+}
 inline void __syncwarp() { emulator::exchange({}); }
 
 template <class V>

@@ -69,15 +69,22 @@ class Output {
     return tensor;
   }
 
-  template <class Term>
-  static Vector total(const Real* values, int pixels, i64 step, const Term& term) {
-    Vector sums[4] = {};
+  struct Sums {
+    Vector gaps, squares;
+  };
+
+  [[gnu::always_inline]] static Sums sums_about(Vector pivot, const Real* values, int pixels, i64 step) {
+    Vector gaps[4] = {}, squares[4] = {};
+    const auto add = [&](int i, int j) {
+      const Vector gap = load(values + i * step) - pivot;
+      gaps[j] += gap, squares[j] += gap * gap;
+    };
     int i = 0;
     for (; i + 4 <= pixels; i += 4) {
-      for (int j = 0; j < 4; ++j) sums[j] += term(load(values + (i + j) * step));
+      for (int j = 0; j < 4; ++j) add(i + j, j);
     }
-    for (; i < pixels; ++i) sums[0] += term(load(values + i * step));
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for (; i < pixels; ++i) add(i, 0);
+    return {(gaps[0] + gaps[1]) + (gaps[2] + gaps[3]), (squares[0] + squares[1]) + (squares[2] + squares[3])};
   }
 
   Real* partial_statistics(i64 box_index) const {
@@ -85,10 +92,12 @@ class Output {
   }
 
   // Merges the pixels' statistics into those of `earlier` sets of as many. Deviations are taken from the pixels' own
-  // mean, so that a large mean costs the variance no digits.
+  // mean, so that a large mean costs the variance no digits, and their sum corrects the rounding of that mean.
   [[gnu::always_inline]] void measure(const Real* values, int pixels, i64 step, int earlier, Real* partial) const {
-    Vector mean = total(values, pixels, step, [=](Vector v) { return v; }) / Real(pixels);
-    Vector deviations = total(values, pixels, step, [mean](Vector v) { return (v - mean) * (v - mean); });
+    const Real each = 1 / Real(pixels);
+    const Vector pivot = sums_about(Vector{}, values, pixels, step).gaps * each;
+    const Sums sums = sums_about(pivot, values, pixels, step);
+    Vector mean = pivot + sums.gaps * each, deviations = sums.squares - sums.gaps * (sums.gaps * each);
     if (earlier) {
       const Real share = 1 / Real(earlier + 1);
       const Vector gap = mean - load(partial);

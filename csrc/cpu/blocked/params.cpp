@@ -123,7 +123,7 @@ void merge_statistics(const BlockedParams& p, int channels) {
   }
   A* statistics = static_cast<A*>(p.statistics);
   for (int c = 0, real = p.target().sizes[1]; c < real; ++c)
-    statistics[c] = A(means[c]), statistics[real + c] = A(deviations[c] / seen);
+    statistics[c] = A(means[c]), statistics[real + c] = A(max_or_nan(deviations[c] / seen, 0.));
 }
 
 template std::vector<float> affine_table(const BlockedParams&, int);

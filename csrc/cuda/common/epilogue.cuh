@@ -10,7 +10,7 @@ namespace convfind {
 struct EpilogueParams {
   const void *bias, *mean, *variance, *gamma, *beta;
   const void* residual;  // laid out as the output
-  float2* statistics;    // [part][channel]: sums of the rounded outputs and of their squares
+  void* statistics;      // [part][channel]: a `Welford<float>` of the rounded outputs, or the two sums of relay.cuh
   double eps, a, b;
 };
 

@@ -30,14 +30,23 @@ class Prologue {
   // If `writes`, the result is also stored as the elements of x from `at` on.
   DEVICE V apply(const PrologueParams& p, V raw, bool writes, u64 at) const {
     float values[8];
-    UNROLLED (int i = 0; i < 8; ++i)
-      values[i] = activate(Config::PROLOGUE_ACTIVATION, fmaf(raw[i], scale_[i], shift_[i]), p.a, p.b);
+    UNROLLED (int i = 0; i < 8; ++i) values[i] = finished(p, raw[i], scale_[i], shift_[i]);
     const V x = V::rounded(values);
     if (writes) static_cast<V*>(p.x)[at / 8] = x;
     return x;
   }
 
+  // One value, before it is rounded.
+  static DEVICE float of(const PrologueParams& p, u32 channel, float raw) {
+    const float* column = p.coefficients + channel;
+    return finished(p, raw, column[SCALE * p.channels], column[SHIFT * p.channels]);
+  }
+
  private:
+  static DEVICE float finished(const PrologueParams& p, float raw, float scale, float shift) {
+    return activate(Config::PROLOGUE_ACTIVATION, fmaf(raw, scale, shift), p.a, p.b);
+  }
+
   using Row = Vector<float, 8>;
   Row scale_, shift_;
 };

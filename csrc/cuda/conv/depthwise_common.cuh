@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/epilogue.cuh"
-#include "common/ptx.cuh"
+#include "common/welford_block.cuh"
 
 namespace convfind::depthwise {
 

@@ -152,7 +152,8 @@ struct Planes {
     __syncthreads();
     filters += patch.plane * PLANE_FLOATS;
     Taps taps = Taps::at(filters);
-    float seed = 0, moments[2] = {};
+    float seed = 0;
+    Welford<float> moments = {};
     if constexpr (!Mine::BACKWARD && Config::SKIPS_PADDING) {
 #pragma unroll 1
       for (int pass = 0; pass < PASSES; ++pass)
@@ -184,9 +185,15 @@ struct Planes {
         UNROLLED (int i = 0; i < Mine::ROWS; ++i)
           UNROLLED (int j = 0; j < Mine::COLUMNS; j += Config::OUT_RUN) {
             if (!patch.has_output(i, j)) continue;
-            const Result result = finish(p, sums[i] + j, affine, first + Out::index(0, 0, i, j), moments);
+            const Result result = finish(p, sums[i] + j, affine, first + Out::index(0, 0, i, j));
             result.store(corner + (Config::STAGED_OUTPUT ? i * Out::PITCH + j : Out::index(0, 0, i, j)));
           }
+        if constexpr (Fused::HAS_STATISTICS) {
+          constexpr int COLUMNS = Mine::COLUMNS, RUN = Config::OUT_RUN;
+          moments.template add<Mine::ROWS * COLUMNS>(
+              [&](int i, int) { return sums[i / COLUMNS][i % COLUMNS]; },
+              [&](int i) { return patch.has_output(i / COLUMNS, i % COLUMNS / RUN * RUN); });
+        }
       }
       if constexpr (Config::STAGED_OUTPUT) {
         __syncthreads();
@@ -196,23 +203,23 @@ struct Planes {
 
     release_next_kernel();
     if constexpr (Fused::HAS_STATISTICS) {
-      float2* part = p.epilogue.statistics + i64(patch.tile * gridDim.y + blockIdx.y) * Config::OUT_CHANNELS;
-      sum_over_members<Config::THREADS, Mine::PLANES, Mine::PER_PLANE, Mine::PER_PLANE, 1>(
-          moments, [&](int plane, int index, float total) {
-            const int at = patch.first_channel + plane;
-            if (at < Config::OUT_CHANNELS) reinterpret_cast<float*>(part + at)[index] = total;
-          });
+      constexpr int PER_PLANE = Mine::PER_PLANE;
+      const int member = threadIdx.x < Mine::PLANES * PER_PLANE ? threadIdx.x % PER_PLANE : PER_PLANE;
+      const i64 at = i64(patch.tile * gridDim.y + blockIdx.y) * Config::OUT_CHANNELS + channel;
+      await_copies<0>();
+      merge_members(moments, member, PER_PLANE, 1);
+      if (member == 0 && patch.active) static_cast<Welford<float>*>(p.epilogue.statistics)[at] = moments;
     }
   }
 
-  static DEVICE Result finish(const Params& p, const float* sums, typename Fused::Channel affine, int index,
-                              float (&moments)[2]) {
+  // Also leaves the result in `sums`.
+  static DEVICE Result finish(const Params& p, float* sums, typename Fused::Channel affine, int index) {
     Result residual = {};
     if constexpr (Fused::HAS_RESIDUAL) residual = Result::at(static_cast<const T*>(p.epilogue.residual) + index);
     float values[Config::OUT_RUN];
     UNROLLED (int k = 0; k < Config::OUT_RUN; ++k) values[k] = Fused::apply(p.epilogue, sums[k], affine, residual[k]);
     const Result result = Result::rounding(values);
-    UNROLLED (int k = 0; k < Config::OUT_RUN; ++k) moments[0] += result[k], moments[1] += result[k] * result[k];
+    UNROLLED (int k = 0; k < Config::OUT_RUN; ++k) sums[k] = result[k];
     return result;
   }
 };

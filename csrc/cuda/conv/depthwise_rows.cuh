@@ -133,6 +133,7 @@ struct Rows {
   static constexpr int OUT_M = FORWARD ? M : 1, OUT_VALUES = Config::VECTOR * OUT_M, OUT_CHANNELS = Config::C * OUT_M;
   using Input = Ring<Config, IN_ROWS, Config::PIXELS, ADVANCE, FORWARD ? 1 : M>;
   using Result = Run<T, OUT_VALUES>;
+  using Moments = Welford<float, OUT_VALUES>;
   using Sums = float[DEPTH][OUT_ROWS][OUT_COLUMNS][OUT_VALUES];
 
   struct Params {
@@ -204,7 +205,8 @@ struct Rows {
     UNROLLED (int v = 0; v < OUT_VALUES; ++v) affine[v] = Fused::channel(p.epilogue, channel + v);
     await_copies<STAGES - 2>();
     __syncthreads();
-    float filters[FILTERS][R * S], seed[OUT_VALUES] = {}, moments[2 * OUT_VALUES] = {};
+    float filters[FILTERS][R * S], seed[OUT_VALUES] = {};
+    Moments moments = {};
     UNROLLED (int f = 0; f < FILTERS; ++f) {
       const T* filter = memory + Input::SIZE + (strip.lane * FILTERS + f) * R * S;
       UNROLLED (int tap = 0; tap < R * S; ++tap) filters[f][tap] = widen(filter[tap]);
@@ -239,19 +241,19 @@ struct Rows {
 
     release_next_kernel();
     if constexpr (Fused::HAS_STATISTICS) {
-      sum_over_members<Config::THREADS, LANES, Config::GROUPS, 1, LANES>(
-          moments, [&](int lane, int index, float total) {
-            const int at = 2 * (strip.channel * OUT_M + lane * OUT_VALUES) + index;
-            if (at < 2 * OUT_CHANNELS)
-              reinterpret_cast<float*>(p.epilogue.statistics + i64(strip.part) * OUT_CHANNELS)[at] = total;
-          });
+      await_copies<0>();
+      merge_members(moments, threadIdx.x / LANES, Config::GROUPS, LANES);
+      auto* const part = static_cast<Welford<float>*>(p.epilogue.statistics) + i64(strip.part) * OUT_CHANNELS;
+      UNROLLED (int v = 0; v < OUT_VALUES; ++v)
+        if (threadIdx.x < LANES && strip.active) part[channel + v] = moments.channel(v);
     }
   }
 
   static DEVICE void write_row(const Params& p, const float (&sums)[OUT_COLUMNS][OUT_VALUES], u32 first, int columns,
-                               const typename Fused::Channel (&affine)[OUT_VALUES], float (&moments)[2 * OUT_VALUES]) {
+                               const typename Fused::Channel (&affine)[OUT_VALUES], Moments& moments) {
     constexpr i64 PITCH = i64(OUT_CHANNELS) * Config::DILATION_W;
-    Result residuals[OUT_COLUMNS] = {};
+    const auto real = [&](int o) { return Config::WHOLE_GROUPS || o < columns; };
+    Result residuals[OUT_COLUMNS] = {}, results[OUT_COLUMNS];
     if constexpr (Fused::HAS_RESIDUAL) {
       UNROLLED (int o = 0; o < OUT_COLUMNS; ++o)
         if (o < columns) residuals[o] = Result::at(static_cast<const T*>(p.epilogue.residual) + first + o * PITCH);
@@ -260,12 +262,11 @@ struct Rows {
       float values[OUT_VALUES];
       UNROLLED (int v = 0; v < OUT_VALUES; ++v)
         values[v] = Fused::apply(p.epilogue, sums[o][v], affine[v], residuals[o][v]);
-      const Result result = Result::rounding(values);
-      if (!Config::WHOLE_GROUPS && o >= columns) continue;
-      result.store(p.out + first + o * PITCH);
-      UNROLLED (int v = 0; v < OUT_VALUES; ++v)
-        moments[2 * v] += result[v], moments[2 * v + 1] += result[v] * result[v];
+      results[o] = Result::rounding(values);
+      if (real(o)) results[o].store(p.out + first + o * PITCH);
     }
+    if constexpr (Fused::HAS_STATISTICS)
+      moments.template add<OUT_COLUMNS>([&](int o, int v) { return results[o][v]; }, real);
   }
 };
 

@@ -116,7 +116,7 @@ struct Toeplitz {
       filters[plane].load(table);
       affine[plane] = Fused::channel(p.epilogue, channel);
     }
-    float moments[PLANES][2] = {};
+    Welford<float> moments[PLANES] = {};
     clear_spare();
 
 #pragma unroll 1
@@ -130,8 +130,13 @@ struct Toeplitz {
         for (int unit = 0; unit < Config::OUT_UNITS; unit += 2) {
           float sums[DEPTH][4] = {};
           accumulate(sums, filters[plane], in, plane, unit);
-          UNROLLED (int j = 0; j < DEPTH; ++j)
-            finish(p, out, sums[j], affine[plane], image, plane, j, unit, moments[plane]);
+          UNROLLED (int j = 0; j < DEPTH; ++j) finish(p, out, sums[j], affine[plane], plane, j, unit);
+          if constexpr (Fused::HAS_STATISTICS) {
+            const u32 line = threadIdx.x % 4 * 2, column = 8 * unit + threadIdx.x % 32 / 4;
+            moments[plane].template add<4 * DEPTH>(
+                [&](int i, int) { return sums[i / 4][i % 4]; },
+                [&](int i) { return out.is_real(image, line + i % 2, i / 4, column + i % 4 / 2 * 8); });
+          }
         }
       }
       sync_lines<Config>();
@@ -141,29 +146,27 @@ struct Toeplitz {
     release_next_kernel();
     await_copies<0>();
     if constexpr (Fused::HAS_STATISTICS) {
-      float2* part = p.epilogue.statistics + i64(place.tile * gridDim.y + blockIdx.y) * Config::C;
+      auto* const part =
+          static_cast<Welford<float>*>(p.epilogue.statistics) + i64(place.tile * gridDim.y + blockIdx.y) * Config::C;
       UNROLLED (int plane = 0; plane < PLANES; ++plane) {
-        const float2 total = {sum_over_warp(moments[plane][0]), sum_over_warp(moments[plane][1])};
+        merge_lanes<1, 32>(moments[plane]);
         const int channel = place.channel + place.plane + plane;
-        if (threadIdx.x % 32 == 0 && channel < Config::C) part[channel] = total;
+        if (threadIdx.x % 32 == 0 && channel < Config::C) part[channel] = moments[plane];
       }
     }
   }
 
   // sums[2 i + k] belongs to column lane / 4 of unit `unit + i`, in line 2 (lane % 4) + k.
-  static DEVICE void finish(const Params& p, const Out& out, const float (&sums)[4], typename Fused::Channel affine,
-                            int image, int plane, int row, int unit, float (&moments)[2]) {
+  // The results are also left there.
+  static DEVICE void finish(const Params& p, const Out& out, float (&sums)[4], typename Fused::Channel affine,
+                            int plane, int row, int unit) {
     u32 pairs[2] = {};
     if constexpr (Fused::HAS_RESIDUAL) load_matrices<true>(pairs, out.source(plane, row, unit));
     UNROLLED (int i = 0; i < 2; ++i) {
       const float2 residual = unpack<T>(pairs[i]);
       pairs[i] = pack<T>(Fused::apply(p.epilogue, sums[2 * i], affine, residual.x),
                          Fused::apply(p.epilogue, sums[2 * i + 1], affine, residual.y));
-      UNROLLED (int k = 0; k < 2; ++k) {
-        const bool real = out.is_real(image, threadIdx.x % 4 * 2 + k, row, 8 * (unit + i) + threadIdx.x % 32 / 4);
-        const float value = !real ? 0 : k ? unpack<T>(pairs[i]).y : unpack<T>(pairs[i]).x;
-        moments[0] += value, moments[1] += value * value;
-      }
+      sums[2 * i] = unpack<T>(pairs[i]).x, sums[2 * i + 1] = unpack<T>(pairs[i]).y;
     }
     store_matrices<true>(out.target(plane, row, unit), pairs);
   }

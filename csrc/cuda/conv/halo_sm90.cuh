@@ -6,10 +6,12 @@
 // With a prologue, which needs an output of the input's size, each rewrites its strip while the other multiplies.
 #pragma once
 
+#include "common/bits.cuh"
 #include "common/epilogue.cuh"
 #include "common/pipeline_sm90.cuh"
 #include "common/prologue.cuh"
 #include "common/relay.cuh"
+#include "common/welford_block.cuh"
 
 namespace convfind {
 
@@ -25,6 +27,8 @@ struct HaloSm90 {
   static constexpr bool RELAYS = Config::HAS_NORM_GRADIENT, LOADS_BESIDE = Fused::HAS_RESIDUAL || RELAYS;
   static_assert(!(Fused::HAS_RESIDUAL && RELAYS) && !Config::HAS_GATE && !Config::WRITES_MASK, "it has one buffer");
   using Channel = select<RELAYS, NormGradient<Config>, Affine<float>>;
+  using Totals = select<RELAYS, Packet<float2, 2>, Welford<float, 2>>;  // of a thread's two channels
+  static_assert(ROWS % 4 == 0, "statistics are taken four rows at a time");
 
   // Shared memory
   static constexpr int PITCH = (8 + (S - 1) * Config::DILATION_W) * ROW_BYTES;
@@ -98,7 +102,7 @@ struct HaloSm90 {
       else
         own[half] = Fused::channel(p.epilogue, c);
     }
-    float2 moments[2] = {};
+    Totals totals = {};
     const Turns turns{consumer};
     turns.begin();
     ring.skip(consumer);
@@ -131,7 +135,7 @@ struct HaloSm90 {
         if (leader) await_stores<0>();
         sync_threads(3 + consumer, 128);
       }
-      stage(p, tile, sums, staged + swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2), own, moments);
+      stage(p, tile, sums, staged + swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2), own, totals);
       fence_async_proxy();
       sync_threads(3 + consumer, 128);
       if (leader) {
@@ -141,13 +145,17 @@ struct HaloSm90 {
     }
     if (leader) await_stores<0>();
 
-    if constexpr (Fused::HAS_STATISTICS || RELAYS) {
-      UNROLLED (int half = 0; half < 2; ++half) {
-        float2 total = moments[half];
+    if constexpr (Fused::HAS_STATISTICS) merge_lanes<1, 4>(totals);
+    UNROLLED (int half = 0; half < 2; ++half) {
+      const bool writes = lane % 4 == 0 && own_channel + 8 * half < p.channels;
+      const u32 at = (2 * first + consumer) * p.channels + own_channel + 8 * half;
+      if constexpr (RELAYS) {
+        float2 total = totals.values[half];
         UNROLLED (int apart = 1; apart < 4; apart *= 2)
           total = {total.x + __shfl_xor_sync(~0u, total.x, apart), total.y + __shfl_xor_sync(~0u, total.y, apart)};
-        if (lane % 4 == 0 && own_channel + 8 * half < p.channels)
-          p.epilogue.statistics[(2 * first + consumer) * p.channels + own_channel + 8 * half] = total;
+        if (writes) static_cast<float2*>(p.epilogue.statistics)[at] = total;
+      } else if constexpr (Fused::HAS_STATISTICS) {
+        if (writes) static_cast<Welford<float>*>(p.epilogue.statistics)[at] = totals.channel(half);
       }
     }
   }
@@ -184,31 +192,38 @@ struct HaloSm90 {
 
   // A thread has two channels of two adjacent columns in each row. `address` is its row for stmatrix.
   static DEVICE void stage(const Params& p, const Tile& tile, const float (&sums)[4 * ROWS], u32 address,
-                           const Channel (&channels)[2], float2 (&moments)[2]) {
+                           const Channel (&channels)[2], Totals& totals) {
     const u32 column = tile.w + threadIdx.x % 4 * 2;
     const u32 inside = (column < p.width ? 0xffffu : 0) | (column + 1 < p.width ? 0xffff0000u : 0);
     float2 own[2] = {};
+    u32 recent[4][2];  // [row][channel]
     UNROLLED (int row = 0; row < ROWS; row += 2) {
       u32 pairs[4] = {};
       if constexpr (LOADS_BESIDE) load_matrices<true>(pairs, address + row * 8 * ROW_BYTES);
       UNROLLED (int i = 0; i < 4; ++i) {
         const float2 beside = unpack<T>(pairs[i]), sum = {sums[4 * row + 2 * i], sums[4 * row + 2 * i + 1]};
         const Channel channel = channels[i % 2];
-        if constexpr (RELAYS)
+        if constexpr (RELAYS) {
           pairs[i] = pack<T>(sum.x, sum.y);
-        else
-          pairs[i] = pack<T>(Fused::apply(p.epilogue, sum.x, channel, beside.x),
-                             Fused::apply(p.epilogue, sum.y, channel, beside.y));
-        const float2 v = unpack<T>(pairs[i] & (tile.h + row + i / 2 < p.height ? inside : 0));
-        if constexpr (RELAYS)
+          const float2 v = unpack<T>(pairs[i] & (tile.h + row + i / 2 < p.height ? inside : 0));
           channel.add(p.relay, own[i % 2], v.x, beside.x), channel.add(p.relay, own[i % 2], v.y, beside.y);
-        else
-          own[i % 2] = {own[i % 2].x + v.x + v.y, own[i % 2].y + v.x * v.x + v.y * v.y};
+        } else {
+          pairs[i] = recent[row % 4 + i / 2][i % 2] = pack<T>(Fused::apply(p.epilogue, sum.x, channel, beside.x),
+                                                              Fused::apply(p.epilogue, sum.y, channel, beside.y));
+        }
       }
       store_matrices<true>(address + row * 8 * ROW_BYTES, pairs);
+      if constexpr (Fused::HAS_STATISTICS) {
+        if (row % 4 == 2)
+          totals.template add<8>(
+              [&](int i, int c) { return i % 2 ? unpack<T>(recent[i / 2][c]).y : unpack<T>(recent[i / 2][c]).x; },
+              [&](int i) { return (tile.h + row - 2 + i / 2 < p.height) & (column + i % 2 < p.width); });
+      }
     }
-    UNROLLED (int half = 0; half < 2; ++half)
-      moments[half] = {moments[half].x + own[half].x, moments[half].y + own[half].y};
+    if constexpr (RELAYS) {
+      UNROLLED (int half = 0; half < 2; ++half)
+        totals.values[half].x += own[half].x, totals.values[half].y += own[half].y;
+    }
   }
 };
 

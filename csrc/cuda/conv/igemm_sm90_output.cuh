@@ -8,6 +8,7 @@
 #include "common/bits.cuh"
 #include "common/epilogue.cuh"
 #include "common/pipeline_sm90.cuh"
+#include "common/welford.cuh"
 #include "conv/igemm_sm90_relay.cuh"
 
 namespace convfind {
@@ -18,7 +19,7 @@ class IgemmOutput {
   using Fused = Epilogue<Config>;
   static constexpr int RUN = ROW_BYTES / sizeof(T), VECTOR = 16 / sizeof(T), PER_LANE = RUN / 32;
   static constexpr int ROW_BLOCKS = Config::ROW_BLOCKS, TILE_N = Config::TILE_N, CHUNKS = TILE_N / RUN;
-  using Moments = Packet<float2, PER_LANE>;
+  using Moments = Packet<float2, PER_LANE>;  // the mean and squares of a `Welford`, or the sums of `NormGradient`
   static constexpr int WARPS = 4 * Config::CONSUMERS, PIECE_BYTES = 16 * ROW_BYTES, BUFFERS = Config::BUFFERS;
   static constexpr int AFFINE_AT = WARPS * BUFFERS * PIECE_BYTES, CONSUMER_BARRIER = 3;
   static constexpr bool SCATTER = Config::SCATTER, HAS_GATE = Config::HAS_GATE, WRITES_MASK = Config::WRITES_MASK,
@@ -93,7 +94,7 @@ class IgemmOutput {
       await_copies<0>();
       __syncwarp();
     }
-    UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
+    UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) {
       UNROLLED (int n = 0; n < CHUNKS; ++n) {
         if (n > 0 && column_ + RUN * n >= p_.channels) continue;
         u8* piece = buffer(Fused::HAS_RESIDUAL ? m * CHUNKS + n : next_buffer_++ % BUFFERS);
@@ -117,12 +118,13 @@ class IgemmOutput {
             commit_stores();
           }
         }
-        if constexpr (Fused::HAS_STATISTICS)
-          add_to_moments(piece, own_moments(n), int(p_.grid.pixels) - int(pixel_ + 64 * m));
+        if constexpr (Fused::HAS_STATISTICS) add_to_moments(piece, own_moments(n), real_rows(m));
         if constexpr (WRITES_MASK) mask.store(p_.relay, place_of(m, n));
         if constexpr (NORM_GRADIENT)
           relayed.add(p_.relay, piece, reinterpret_cast<const Norm*>(shared_ + AFFINE_AT) + RUN * n, own_moments(n));
       }
+      if constexpr (Fused::HAS_STATISTICS) measured_rows_ += real_rows(m);
+    }
   }
 
   DEVICE void store_partial(const float (&sums)[ROW_BLOCKS][TILE_N / 2]) const {
@@ -137,15 +139,23 @@ class IgemmOutput {
   DEVICE void finish() {
     await_buffers<0>();
     if constexpr (HAS_SUMS) {
+      const auto count = [&](int warp) { return reinterpret_cast<float*>(shared_ + warp * BUFFERS * PIECE_BYTES); };
+      if (Fused::HAS_STATISTICS && lane() == 0) *count(warp_) = measured_rows_;
       sync_threads(CONSUMER_BARRIER, 32 * WARPS);
       for (u32 i = threadIdx.x; i < TILE_N && own_column() + i < p_.channels; i += 32 * WARPS) {
-        double sum = 0, squares = 0;
-        UNROLLED (int warp = 0; warp < WARPS; ++warp) {
-          const float2 one = reinterpret_cast<const float2*>(shared_ + MOMENTS_AT)[warp * TILE_N + i];
-          sum += one.x, squares += one.y;
+        const float2* const warps = reinterpret_cast<const float2*>(shared_ + MOMENTS_AT) + i;
+        const u32 at = blockIdx.x / p_.grid.column_tiles * p_.channels + own_column() + i;
+        if constexpr (Fused::HAS_STATISTICS) {
+          Welford<float> total = {};
+          UNROLLED (int warp = 0; warp < WARPS; ++warp)
+            total += {*count(warp), {warps[warp * TILE_N].x}, {warps[warp * TILE_N].y}};
+          static_cast<Welford<float>*>(p_.epilogue.statistics)[at] = total;
+        } else {
+          double first = 0, second = 0;
+          UNROLLED (int warp = 0; warp < WARPS; ++warp)
+            first += warps[warp * TILE_N].x, second += warps[warp * TILE_N].y;
+          static_cast<float2*>(p_.epilogue.statistics)[at] = {float(first), float(second)};
         }
-        p_.epilogue.statistics[blockIdx.x / p_.grid.column_tiles * p_.channels + own_column() + i] = {float(sum),
-                                                                                                      float(squares)};
       }
     }
   }
@@ -173,6 +183,7 @@ class IgemmOutput {
     return reinterpret_cast<Moments*>(shared_ + MOMENTS_AT)[(warp_ * CHUNKS + chunk) * 32 + lane()];
   }
   DEVICE u8* buffer(u32 index) const { return shared_ + (warp_ * BUFFERS + index) * PIECE_BYTES; }
+  DEVICE int real_rows(int m) const { return max(0, min(16, int(p_.grid.pixels) - int(pixel_ + 64 * m))); }
   DEVICE PiecePlace place_of(int m, int n) const { return {offsets_[m], column_ + RUN * n, p_.channels}; }
 
   // Waits until this warp may overwrite all but its `Pending` newest buffers.
@@ -232,32 +243,33 @@ class IgemmOutput {
   }
 
   // Each lane reads four bytes of channels down the staged piece, so no lane needs another's sums.
-  static DEVICE void add_to_moments(const u8* piece, Moments& moments, int rows) {
-    Moments own = {};
-    const auto add = [&](int row) {
+  DEVICE void add_to_moments(const u8* piece, Moments& kept, int rows) const {
+    const auto value = [&](int row, int c) {
       const u32 word = *reinterpret_cast<const u32*>(piece + swizzled(row, lane() / 4) + lane() % 4 * 4);
-      float2 pair = {__uint_as_float(word), 0};
-      if constexpr (sizeof(T) == 2) pair = unpack<T>(word);
-      UNROLLED (int i = 0; i < PER_LANE; ++i) {
-        const float v = i ? pair.y : pair.x;
-        own.values[i].x += v, own.values[i].y += v * v;
-      }
+      if constexpr (sizeof(T) == 2) return c ? unpack<T>(word).y : unpack<T>(word).x;
+      return __uint_as_float(word);
     };
-    if (rows >= 16) {
-      UNROLLED (int row = 0; row < 16; ++row) add(row);
+    Moments pairs = kept;
+    Welford<float, PER_LANE> own = {float(measured_rows_)};
+    UNROLLED (int c = 0; c < PER_LANE; ++c) own.mean[c] = pairs.values[c].x, own.squares[c] = pairs.values[c].y;
+    if (rows == 16) {
+      if (measured_rows_ == 0) {
+        own.template start<16>(value);
+        __syncwarp();  // so that the rows are read again: the widest tile has no registers to hold them
+      }
+      own.template follow<16>(value);
     } else {
 #pragma unroll 1
-      for (int row = 0; row < rows; ++row) add(row);
+      for (int row = 0; row < rows; ++row) own.template add<1>([&](int, int c) { return value(row, c); });
     }
-    Moments total = moments;
-    UNROLLED (int i = 0; i < PER_LANE; ++i) total.values[i].x += own.values[i].x, total.values[i].y += own.values[i].y;
-    moments = total;
+    UNROLLED (int c = 0; c < PER_LANE; ++c) pairs.values[c] = {own.mean[c], own.squares[c]};
+    kept = pairs;
   }
 
   const Params& p_;
   u8* const shared_;
   const int warp_;
-  u32 pixel_, column_, next_buffer_ = 0;
+  u32 pixel_, column_, next_buffer_ = 0, measured_rows_ = 0;
   int offsets_[ROW_BLOCKS];
   u32 gates_[ROW_BLOCKS][CHUNKS];
 };

@@ -4,6 +4,7 @@
 
 #include "common/bits.cuh"
 #include "common/epilogue.cuh"
+#include "common/welford_block.cuh"
 #include "conv/thin_gather.cuh"
 
 namespace convfind {
@@ -28,7 +29,7 @@ struct ThinOutput {
   u8* buffer;
   Channel* channels;
   int first_group, first_tile;
-  float2 moments[TILES][2] = {};
+  Welford<float, 2 * TILES> moments = {};
 
   // A barrier must come before the first `store`.
   DEVICE ThinOutput(u8* shared, const EpilogueParams& epilogue, int group, int tile)
@@ -63,15 +64,17 @@ struct ThinOutput {
       UNROLLED (int i = 0; i < 2 * ROWS; ++i) {
         const int j = i / 2, half = i % 2;
         const float2 added = residual(epilogue, halves[half], left, j, row_pitch);
-        const u32 pair = packed[j][tile][half] =
-            pack<T>(E::apply(epilogue, sums[j][tile][2 * half], low, added.x),
-                    E::apply(epilogue, sums[j][tile][2 * half + 1], high, added.y));
-        if constexpr (E::HAS_STATISTICS) {
-          const float2 rounded = unpack<T>(j < halves[half].rows ? pair : 0);
-          moments[tile][0].x += rounded.x, moments[tile][0].y += rounded.x * rounded.x;
-          moments[tile][1].x += rounded.y, moments[tile][1].y += rounded.y * rounded.y;
-        }
+        packed[j][tile][half] = pack<T>(E::apply(epilogue, sums[j][tile][2 * half], low, added.x),
+                                        E::apply(epilogue, sums[j][tile][2 * half + 1], high, added.y));
       }
+    }
+    if constexpr (E::HAS_STATISTICS) {
+      moments.template add<2 * ROWS>(
+          [&](int i, int c) {
+            const float2 pair = unpack<T>(packed[i / 2][c / 2][i % 2]);
+            return c % 2 ? pair.y : pair.x;
+          },
+          [&](int i) { return i / 2 < halves[i % 2].rows; });
     }
     if constexpr (PLANAR)
       write_planes(packed, target, own);
@@ -84,21 +87,18 @@ struct ThinOutput {
     if constexpr (E::HAS_STATISTICS) {
       const u32 lane = threadIdx.x % 32;
       __syncwarp();
-      UNROLLED (int i = 0; i < 2 * TILES; ++i) {
-        float2 total = moments[i / 2][i % 2];
-        UNROLLED (int bit = 4; bit < 32; bit *= 2)
-          total.x += __shfl_xor_sync(~0u, total.x, bit), total.y += __shfl_xor_sync(~0u, total.y, bit);
-        if (lane < 4) reinterpret_cast<float2*>(buffer)[i / 2 * 8 + lane * 2 + i % 2] = total;
-      }
+      merge_lanes<4, 32>(moments);
+      UNROLLED (int i = 0; i < 2 * TILES; ++i)
+        if (lane < 4) reinterpret_cast<Welford<float>*>(buffer)[i / 2 * 8 + lane * 2 + i % 2] = moments.channel(i);
       sync_threads(ONLY_WORKERS, Config::WORKERS);
       if (threadIdx.x >= SLICES * 32) return;
       for (u32 i = lane; i < COLUMNS; i += 32) {
-        float2 total = {};
-        UNROLLED (int team = 0; team < Config::TEAMS; ++team) {
-          const float2 part = reinterpret_cast<const float2*>(buffer + team * SLICES * BUFFER_BYTES)[i];
-          total.x += part.x, total.y += part.y;
-        }
-        if (column(i).phase == 0) epilogue.statistics[blockIdx.y * G::TARGET_CHANNELS + column(i).channel] = total;
+        Welford<float> total = {};
+        UNROLLED (int team = 0; team < Config::TEAMS; ++team)
+          total += reinterpret_cast<const Welford<float>*>(buffer + team * SLICES * BUFFER_BYTES)[i];
+        if (column(i).phase == 0)
+          static_cast<Welford<float>*>(epilogue.statistics)[blockIdx.y * G::TARGET_CHANNELS + column(i).channel] =
+              total;
       }
     }
   }

@@ -1,11 +1,12 @@
 // The reductions of BatchNorm and of a bias, and the pass that turns them into the input's gradient.
 //
-//   Statistics     sums of x and its square, less a pivot so that a large mean costs no accuracy
+//   Statistics     each part's moments of x, for `FinishStatistics` of reduce.cuh
 //   GradientSums   g = dout activation'(z), written if it is needed again, with its sums and those of g (x - mean)
-//   Totals         adds the parts' sums in a fixed order, in double precision
+//   Totals         adds those sums over the parts in a fixed order, in double precision
 //   InputGradient  dx = g scale + x slope + offset
 #pragma once
 
+#include "common/welford_block.cuh"
 #include "passes/pool.cuh"
 
 namespace convfind {
@@ -21,23 +22,22 @@ struct Statistics {
     const W walk(p.walk);
     await_previous_kernel();
     const In* const all = static_cast<const In*>(p.x);
-    const In pivot = walk.active ? all[walk.at(0)] : In{};
-    A sums[W::CHANNELS][2] = {};
+    constexpr int PER_VECTOR = W::WIDTH / W::CHANNELS;  // values of one channel
+    Welford<A, W::CHANNELS> moments = {};
 #pragma unroll 1
     for (int tile = walk.part, tiles = walk.tiles(); tile < tiles; tile += p.walk.parts) {
-      In x[W::UNROLL];
+      const auto owns = [&](int u) { return walk.owns(walk.row(tile, tiles, u)); };
+      In x[W::UNROLL] = {};
       UNROLLED (int u = 0; u < W::UNROLL; ++u)
-        if (const int row = walk.row(tile, tiles, u); walk.owns(row)) x[u] = all[walk.at(row)];
-      UNROLLED (int u = 0; u < W::UNROLL; ++u) {
-        if (!walk.owns(walk.row(tile, tiles, u))) continue;
-        UNROLLED (int i = 0; i < W::WIDTH; ++i) {
-          const A value = x[u][i] - pivot[i % W::CHANNELS];
-          sums[i % W::CHANNELS][0] += value, sums[i % W::CHANNELS][1] += value * value;
-        }
-      }
+        if (owns(u)) x[u] = all[walk.at(walk.row(tile, tiles, u))];
+      moments.template add<W::UNROLL * PER_VECTOR>([&](int i, int c) { return x[i / PER_VECTOR][i % PER_VECTOR + c]; },
+                                                   [&](int i) { return owns(i / PER_VECTOR); });
     }
     release_next_kernel();
-    walk.write_sums(sums, p.partial);
+    merge_members(moments, walk.level, p.walk.depth, p.walk.lanes);
+    if (walk.level > 0 || !walk.active) return;
+    Welford<A>* const part = static_cast<Welford<A>*>(p.partial) + i64(walk.part) * p.walk.channels;
+    UNROLLED (int c = 0; c < W::CHANNELS; ++c) part[walk.column * W::CHANNELS + c] = moments.channel(c);
   }
 };
 

@@ -52,16 +52,10 @@ struct Channel {
   }
 };
 
-// Turns a channel's two sums into its statistics, or into what its gradients need.
+// Turns a channel's two sums into what its gradients need.
 template <class T, class N>
 DEVICE void finish_channel(const TotalsParams& p, int c, double first, double second) {
   using A = Accumulator<T>;
-  if (A* statistics = static_cast<A*>(p.statistics)) {
-    const double mean = first * p.reciprocal_count;
-    statistics[c] = A(mean + widen(static_cast<const T*>(p.pivots)[c * p.pivot_stride]));
-    statistics[p.channels + c] = A(max_or_nan(second * p.reciprocal_count - mean * mean, 0.));
-    return;
-  }
   if (p.grad_beta) static_cast<N*>(p.grad_beta)[c] = narrow<N>(first);
   if (!p.grad_gamma && !p.corrections) return;
   const A* table = static_cast<const A*>(p.coefficients) + c;

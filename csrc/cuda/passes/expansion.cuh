@@ -8,6 +8,7 @@
 // A ResNet block's last convolution thus moves about 30 bytes for each 50 that the plain passes move.
 //
 //   Moments          one streaming pass on tensor cores: x^T x, or g^T x while it masks and writes g
+//   Covariance       merges the parts of x^T x into V and u
 //   Project          mean, variance and P, and the running statistics
 //   WeightGradient   dW, dgamma, dbeta, the slopes and scale W
 //   Mixing           M and the offset
@@ -15,14 +16,16 @@
 
 #include "common/prologue.cuh"
 #include "passes/channel.cuh"
+#include "passes/reduce.cuh"
 #include "passes/walk.cuh"
 
 namespace convfind {
 
 // Writes partial[part][K][C + 2]: left^T x over the part's rows, then left's column sums, then zero.
-// With GRAM, left is x less its first row, which stands in for x too: a large mean then costs no accuracy.
-// It may then have a prologue, in which case `x` and `left` are raw.
 // A block owns SLICE channels of left, a warp 16 at a time, and streams tiles of ROWS rows through a ring.
+//
+// With GRAM, x and left are one tensor, which is raw if there is a prologue. A part is then [C + 1][C + 2]: the
+// products about the part's own mean, and in the last row that mean and the number of rows.
 template <class Config>
 struct Moments {
   using T = typename Config::T;
@@ -54,6 +57,61 @@ struct Moments {
       const u32 index = threadIdx.x + i * PASS_THREADS;
       if (COUNT % PASS_THREADS == 0 || index < COUNT) body(i, int(index / PER_ROW), int(index % PER_ROW * 8));
     }
+  }
+
+  // Adds left^T x to `products`, and if `with_sums` left's column sums to `sums`.
+  static DEVICE void multiply(float (&products)[STRIPS][WIDE / 8][4], float (&sums)[STRIPS][4], const u8* left,
+                              const u8* x, bool with_sums) {
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const u32 ones = with_sums ? 0x3f803f80 : 0;
+    const u32 left_rows = shared_address(left) + (lane / 16 * 8 + lane % 8) * LEFT_PITCH + lane / 8 % 2 * 16;
+    const u32 x_rows = shared_address(x) + lane % 16 * X_PITCH + lane / 16 * 16;
+    UNROLLED (int strip = 0; strip < STRIPS; ++strip) {
+      const int k = (strip * WARPS + warp) * 16;
+      if (k >= SLICE) continue;
+      UNROLLED (int row = 0; row < ROWS; row += 16) {
+        u32 l[4], r[4];
+        load_matrices<true>(l, left_rows + row * LEFT_PITCH + 2 * k);
+        mma<T>(sums[strip], l[0], l[1], l[2], l[3], ones, ones);
+        UNROLLED (int c = 0; c < WIDE; c += 16) {
+          load_matrices<true>(r, x_rows + row * X_PITCH + 2 * c);
+          mma<T>(products[strip][c / 8], l[0], l[1], l[2], l[3], r[0], r[1]);
+          mma<T>(products[strip][c / 8 + 1], l[0], l[1], l[2], l[3], r[2], r[3]);
+        }
+      }
+    }
+  }
+
+  // x less its pivots, as the sum of two bf16 values.
+  struct Difference {
+    V high, low;
+
+    DEVICE Difference(V x, V pivots) {
+      float values[8];
+      UNROLLED (int j = 0; j < 8; ++j) values[j] = x[j] - pivots[j];
+      high = V::rounded(values);
+      UNROLLED (int j = 0; j < 8; ++j) values[j] -= high[j];
+      low = V::rounded(values);
+    }
+    DEVICE bool was_rounded() const { return low.words[0] | low.words[1] | low.words[2] | low.words[3]; }
+  };
+
+  // What a block subtracts from channel c, so that a large mean does not cancel the covariance. The difference fits a
+  // bf16 only near the pivot, so values that keep close to their mean get that, and all others zero. The sample is
+  // scattered, since neighbouring pixels are alike, and each block has its own, so an outlier misleads only one.
+  static DEVICE T pivot_of(const Params& p, int part, int c) {
+    constexpr int SAMPLE = 32;
+    constexpr float LEAST_DEVIATIONS = 6;  // between zero and a mean that is subtracted
+    constexpr u32 GOLDEN_RATIO = 0x9e3779b9;
+    float sum = 0, squares = 0;
+    UNROLLED (int i = 0; i < SAMPLE; ++i) {
+      const u64 row = u64(u32(part * SAMPLE + i + 1) * GOLDEN_RATIO) * u32(p.rows) >> 32;
+      float value = widen(p.x[row * C + c]);
+      if constexpr (Config::HAS_PROLOGUE) value = Prologue<Config>::of(p.prologue, c, value);
+      sum += value, squares += value * value;
+    }
+    const float mean = sum / SAMPLE, variance = squares / SAMPLE - mean * mean;
+    return narrow<T>(mean * mean > LEAST_DEVIATIONS * LEAST_DEVIATIONS * variance ? mean : 0.f);
   }
 
   static DEVICE void run(const Params& p) {
@@ -88,70 +146,147 @@ struct Moments {
     constexpr bool KEEPS_CHANNELS = Config::HAS_PROLOGUE && SLICE == C && PASS_THREADS % (C / 8) == 0;
     Prologue<Config> kept;
     if constexpr (KEEPS_CHANNELS) kept = {p.prologue, threadIdx.x % (C / 8) * 8};
-    const auto input = [&](V loaded, int c, bool writes, int row) {
+    const auto input = [&](V loaded, int c, int row) {
       if constexpr (!Config::HAS_PROLOGUE) return loaded;
       const auto prologue = KEEPS_CHANNELS ? kept : Prologue<Config>(p.prologue, c);
-      return prologue.apply(p.prologue, loaded, writes, i64(row) * C + c);
+      return prologue.apply(p.prologue, loaded, true, i64(row) * C + c);
     };
 
+    // Thread c chooses channel c's pivot, and shares it through the stage that is still empty.
     V pivots[GRAM ? ceil_div(ROWS * SLICE / 8, PASS_THREADS) : 1];
-    if constexpr (GRAM)
-      for_vectors<SLICE>([&](int i, int, int c) {
-        pivots[i] = c < C ? input(*reinterpret_cast<const V*>(p.x + c), c, false, 0) : V{};
-      });
+    T own_pivot = {};
+    bool has_pivots = false;
+    if constexpr (GRAM) {
+      T* const table = reinterpret_cast<T*>(ring + (STAGES - 1) * STAGE);
+      if (threadIdx.x < C) table[threadIdx.x] = own_pivot = pivot_of(p, part, threadIdx.x);
+      has_pivots = __syncthreads_or(widen(own_pivot) != 0);
+      for_vectors<SLICE>([&](int i, int, int c) { pivots[i] = *reinterpret_cast<const V*>(table + c); });
+    }
 
+    int count = 0;
     float products[STRIPS][WIDE / 8][4] = {}, sums[STRIPS][4] = {};
 #pragma unroll 1
     for (int step = 0, top; (top = first_row(step)) >= 0; ++step) {
-      u8* const stage = ring + step % STAGES * STAGE;
+      u8 *const stage = ring + step % STAGES * STAGE, *const spare = ring + (step + STAGES - 1) % STAGES * STAGE;
+      const auto place = [](u8* tile, int row, int k) { return reinterpret_cast<V*>(tile + row * LEFT_PITCH + 2 * k); };
+      const auto is_real = [&](int row, int k) { return top + row < p.rows && first_channel + k < K; };
+      count += min(ROWS, p.rows - top);
 
       // Each thread finishes the vectors that it copied itself, so one barrier a tile is enough.
       await_copies<STAGES - 2>();
-      if constexpr (GRAM || MASKS)
-        for_vectors<SLICE>([&](int i, int row, int k) {
-          if (top + row >= p.rows || first_channel + k >= K) return;
-          V* const mine = reinterpret_cast<V*>(stage + row * LEFT_PITCH + 2 * k);
-          const V left = input(*mine, k, true, top + row),
-                  other = GRAM ? pivots[GRAM ? i : 0] : mine[OUT_AT / sizeof(V)];
-          float values[8];
-          UNROLLED (int j = 0; j < 8; ++j)
-            values[j] = GRAM ? left[j] - other[j] : passes(Config::ACTIVATION, other[j], p.a, p.b) ? left[j] : 0.f;
-          const V result = V::rounded(values);
-          *mine = result;
-          if constexpr (MASKS) *reinterpret_cast<V*>(p.g + i64(top + row) * K + first_channel + k) = result;
-        });
-      __syncthreads();
-      load(step + STAGES - 1);
-
-      const u32 left_rows = shared_address(stage) + (lane / 16 * 8 + lane % 8) * LEFT_PITCH + lane / 8 % 2 * 16;
-      const u32 x_rows = shared_address(stage) + X_AT + lane % 16 * X_PITCH + lane / 16 * 16;
-      UNROLLED (int strip = 0; strip < STRIPS; ++strip) {
-        const int k = (strip * WARPS + warp) * 16;
-        if (k >= SLICE) continue;
-        UNROLLED (int row = 0; row < ROWS; row += 16) {
-          constexpr u32 ONES = 0x3f803f80;
-          u32 l[4], r[4];
-          load_matrices<true>(l, left_rows + row * LEFT_PITCH + 2 * k);
-          mma<T>(sums[strip], l[0], l[1], l[2], l[3], ONES, ONES);
-          UNROLLED (int c = 0; c < WIDE; c += 16) {
-            load_matrices<true>(r, x_rows + row * X_PITCH + 2 * c);
-            mma<T>(products[strip][c / 8], l[0], l[1], l[2], l[3], r[0], r[1]);
-            mma<T>(products[strip][c / 8 + 1], l[0], l[1], l[2], l[3], r[2], r[3]);
+      if constexpr (MASKS || Config::HAS_PROLOGUE)
+        for_vectors<SLICE>([&](int, int row, int k) {
+          if (!is_real(row, k)) return;
+          V* const mine = place(stage, row, k);
+          V result = input(*mine, k, top + row);
+          if constexpr (MASKS) {
+            const V out = mine[OUT_AT / sizeof(V)];
+            float values[8];
+            UNROLLED (int j = 0; j < 8; ++j) values[j] = passes(Config::ACTIVATION, out[j], p.a, p.b) ? result[j] : 0.f;
+            *reinterpret_cast<V*>(p.g + i64(top + row) * K + first_channel + k) = result = V::rounded(values);
           }
-        }
+          *mine = result;
+        });
+      bool rounded = false;
+      if (has_pivots) {
+        for_vectors<SLICE>([&](int i, int row, int k) {
+          if (!is_real(row, k)) return;
+          const Difference difference(*place(stage, row, k), pivots[GRAM ? i : 0]);
+          *place(stage, row, k) = difference.high, rounded |= difference.was_rounded();
+        });
+        rounded = __syncthreads_or(rounded);
+      } else {
+        __syncthreads();
       }
+
+      // What rounding took from an outlier goes to the free stage, and all four products of the two are summed.
+      if (rounded) {
+        for_vectors<SLICE>([&](int i, int row, int k) {
+          V low = {};
+          if (is_real(row, k)) {
+            const V loaded = *reinterpret_cast<const V*>(p.x + i64(top + row) * C + k);
+            low = Difference(input(loaded, k, top + row), pivots[GRAM ? i : 0]).low;
+          }
+          *place(spare, row, k) = low;
+        });
+        __syncthreads();
+#pragma unroll 1
+        for (int term = 1; term < 4; ++term)
+          multiply(products, sums, term & 1 ? spare : stage, term & 2 ? spare : stage, term == 1);
+        __syncthreads();
+      }
+      load(step + STAGES - 1);
+      multiply(products, sums, stage, stage + X_AT, true);
     }
     release_next_kernel();
 
-    UNROLLED (int strip = 0; strip < STRIPS; ++strip)
-      UNROLLED (int half = 0; half < 2; ++half) {
-        const int k = (strip * WARPS + warp) * 16 + half * 8 + lane / 4;
-        if (k >= SLICE || first_channel + k >= K) continue;
-        float2* const to = reinterpret_cast<float2*>(p.partial + (i64(part) * K + first_channel + k) * (C + 2));
-        UNROLLED (int c = 0; c < C; c += 8)
-          to[c / 2 + lane % 4] = {products[strip][c / 8][2 * half], products[strip][c / 8][2 * half + 1]};
-        if (lane % 4 == 0) to[C / 2] = {sums[strip][2 * half], 0.f};
+    // Calls body(strip, half, k) for this thread's rows of the result.
+    const auto for_rows = [&](const auto& body) {
+      UNROLLED (int strip = 0; strip < STRIPS; ++strip)
+        UNROLLED (int half = 0; half < 2; ++half) {
+          const int k = (strip * WARPS + warp) * 16 + half * 8 + lane / 4;
+          if (k < SLICE && first_channel + k < K) body(strip, half, first_channel + k);
+        }
+    };
+    float* const partial = p.partial + i64(part) * (K + GRAM) * (C + 2);
+    float* const drifts = reinterpret_cast<float*>(ring);  // the means less the pivots
+    if constexpr (GRAM) {
+      __syncthreads();
+      for_rows([&](int strip, int half, int k) {
+        if (lane % 4 == 0) drifts[k] = sums[strip][2 * half] / count;
+      });
+      __syncthreads();
+      if (threadIdx.x <= C)
+        partial[C * (C + 2) + threadIdx.x] = threadIdx.x < C ? widen(own_pivot) + drifts[threadIdx.x] : float(count);
+    }
+    for_rows([&](int strip, int half, int k) {
+      const float sum = sums[strip][2 * half];
+      float2* const to = reinterpret_cast<float2*>(partial + k * (C + 2));
+      UNROLLED (int c = 0; c < C; c += 8) {
+        float2 pair = {products[strip][c / 8][2 * half], products[strip][c / 8][2 * half + 1]};
+        if constexpr (GRAM) pair.x -= sum * drifts[c + lane % 4 * 2], pair.y -= sum * drifts[c + lane % 4 * 2 + 1];
+        to[c / 2 + lane % 4] = pair;
       }
+      if (lane % 4 == 0) to[C / 2] = {sum, 0.f};
+    });
+  }
+};
+
+// Writes moments[C + 1][C]: V, then u.
+template <class Config>
+struct Covariance {
+  static constexpr int C = Config::C, LANES = Config::LANES;
+  static_assert(C * C % LANES == 0, "every lane needs an element");
+
+  struct Params {
+    const float* partial;
+    float* moments;
+    int parts;
+  };
+
+  // As `Welford`, for the products of two channels.
+  struct Products {
+    float count, left, right, products;
+
+    DEVICE void operator+=(const Products& other) {
+      const float weight = count == 0 ? 1.f : other.count * share_of(count + other.count);
+      const float step = (other.left - left) * weight, gap = other.right - right;
+      products += other.products + step * count * gap;
+      count += other.count, left += step, right += gap * weight;
+    }
+  };
+
+  static DEVICE void run(const Params& p) {
+    const u32 element = blockIdx.x * LANES + threadIdx.x % LANES, k = element / C, c = element % C;
+    release_next_kernel();
+    await_previous_kernel();
+    const Products total = sum_over_parts<LANES, Config::SLICES, Products>(p.parts, [&](int part) {
+      const float *own = p.partial + part * (C + 1) * (C + 2), *means = own + C * (C + 2);
+      return Products{means[C], means[k], means[c], own[k * (C + 2) + c]};
+    });
+    if (threadIdx.x >= LANES) return;
+    p.moments[element] = total.products / total.count;
+    if (k == 0) p.moments[C * C + c] = total.right;
   }
 };
 
@@ -171,7 +306,12 @@ DEVICE void for_lane_channels(const Body& body) {
 template <class Config>
 struct Project {
   using T = typename Config::T;
-  static constexpr int C = Config::C, K = Config::K;
+  using V = Vector<T, 8>;
+  static constexpr int C = Config::C, K = Config::K, WARPS = Config::WARPS;
+  // Of fp32's 24 bits, the sum P_k . W_k may cancel 10. It loses more where W_k is nearly blind to a direction that
+  // holds almost all of x's variance, such as that of a huge outlier.
+  static constexpr float MOST_CANCELLATION = 1024;
+  static_assert(C <= 32 * (1 + 2 * WARPS), "the block's weights must fit where its threads merge their moments");
 
   struct Params {
     const T *x, *w;
@@ -179,34 +319,61 @@ struct Project {
     float *mean, *variance;
     float* projection;  // [K + 1][C]: P, then u
     ChannelParams channel;
-    float reciprocal_count;
+    int rows;
   };
+
+  // The moments of this warp's channel, from y itself. The whole block must call it, and reads all of x: it is slow.
+  static DEVICE Welford<float> measured(const Params& p) {
+    constexpr int BATCH = 4, THREADS = 32 * WARPS;
+    float* const weights = reinterpret_cast<float*>(shared_memory());
+    for (int i = threadIdx.x; i < WARPS * C; i += THREADS) weights[i] = widen(p.w[blockIdx.x * WARPS * C + i]);
+    __syncthreads();
+    Welford<float, WARPS> moments = {};
+#pragma unroll 1
+    for (int first = threadIdx.x; first < p.rows; first += BATCH * THREADS) {
+      float y[BATCH][WARPS] = {};
+#pragma unroll 4
+      for (int c = 0; c < C / 8; ++c)
+        UNROLLED (int i = 0; i < BATCH; ++i) {
+          const V x = reinterpret_cast<const V*>(p.x + i64(min(first + i * THREADS, p.rows - 1)) * C)[c];
+          UNROLLED (int k = 0; k < WARPS; ++k)
+            UNROLLED (int j = 0; j < 8; ++j) y[i][k] += x[j] * weights[k * C + 8 * c + j];
+        }
+      moments.template add<BATCH>([&](int i, int k) { return y[i][k]; },
+                                  [&](int i) { return first + i * THREADS < p.rows; });
+    }
+    merge_members(moments, threadIdx.x, THREADS, 1);
+    auto* const total = reinterpret_cast<Welford<float, WARPS>*>(shared_memory());
+    if (threadIdx.x == 0) *total = moments;
+    __syncthreads();
+    return total->channel(threadIdx.x / 32);
+  }
 
   static DEVICE void run(const Params& p) {
     release_next_kernel();
     await_previous_kernel();
     const int k = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
-    float row[ceil_div(C, 32)] = {}, drift[ceil_div(C, 32)];  // drift is u less the pivot
+    float row[ceil_div(C, 32)] = {};
 #pragma unroll 16
     for (int other = 0; other < C; ++other) {
       const float weight = widen(p.w[k * C + other]);
-      for_lane_channels<C>([&](int j, int c) { row[j] += weight * p.moments[other * (C + 2) + c]; });
+      for_lane_channels<C>([&](int j, int c) { row[j] += weight * p.moments[other * C + c]; });
     }
-    float at_pivot = 0, mean_drift = 0, variance = 0;
+    float mean = 0, variance = 0, if_independent = 0;
     for_lane_channels<C>([&](int j, int c) {
-      drift[j] = p.moments[c * (C + 2) + C] * p.reciprocal_count;
-      at_pivot += widen(p.w[k * C + c]) * widen(p.x[c]), mean_drift += widen(p.w[k * C + c]) * drift[j];
+      const float weight = widen(p.w[k * C + c]), input_mean = p.moments[C * C + c];
+      mean += weight * input_mean, variance += weight * row[j];
+      if_independent += weight * weight * p.moments[c * C + c];
+      p.projection[k * C + c] = row[j];
+      if (k == 0) p.projection[K * C + c] = input_mean;
     });
-    at_pivot = warp_sum(at_pivot), mean_drift = warp_sum(mean_drift);
-    for_lane_channels<C>([&](int j, int c) {
-      const float covariance = row[j] * p.reciprocal_count - mean_drift * drift[j];
-      p.projection[k * C + c] = covariance;
-      variance += covariance * widen(p.w[k * C + c]);
-      if (k == 0) p.projection[K * C + c] = widen(p.x[c]) + drift[j];
-    });
-    variance = warp_sum(variance);
+    mean = warp_sum(mean), variance = warp_sum(variance), if_independent = warp_sum(if_independent);
+    if (__syncthreads_or((variance + float(p.channel.eps)) * MOST_CANCELLATION < if_independent)) {
+      const Welford<float> own = measured(p);
+      mean = own.mean[0], variance = own.squares[0] / own.count;
+    }
     if (threadIdx.x % 32) return;
-    p.mean[k] = at_pivot + mean_drift, p.variance[k] = max_or_nan(variance, 0.f);
+    p.mean[k] = mean, p.variance[k] = max_or_nan(variance, 0.f);
     Channel<T, float, float>(p.channel, k).publish(p.channel, k, K);
   }
 };

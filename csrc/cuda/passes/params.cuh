@@ -34,7 +34,8 @@ struct PointwiseParams {
 
 struct StatisticsParams {
   const void* x;
-  void* partial;
+  void* partial;     // [part][channel]: a `Welford` each
+  void* statistics;  // [2][channel]: mean and biased variance. On the GPU a second kernel writes them.
   WalkParams walk;
 };
 
@@ -60,12 +61,9 @@ struct InputGradientParams {
 
 struct TotalsParams {
   const void* partial;  // [part][channel][2]
-  const void* pivots;   // statistics: the values that were subtracted before summing, `pivot_stride` apart
-  void* statistics;     // [2][channel]: mean and biased variance
   const void* coefficients;
   void *grad_gamma, *grad_beta;
   void* corrections;  // [2][channel]: slope and offset
-  i64 pivot_stride;
   double reciprocal_count;
   int parts, channels;
 };

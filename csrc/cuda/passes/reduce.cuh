@@ -3,7 +3,7 @@
 
 #include "common/bits.cuh"
 #include "common/epilogue.cuh"
-#include "common/ptx.cuh"
+#include "common/welford_block.cuh"
 
 namespace convfind {
 
@@ -91,37 +91,36 @@ struct FinishImage {
   }
 };
 
-// partials[part][channel], sums and sums of squares, to the mean and the biased variance.
+// partials[part][channel] to the mean and the biased variance.
 template <class Config>
 struct FinishStatistics {
-  static constexpr int LANES = Config::LANES;
+  using A = typename Config::T;
+  static constexpr int LANES = Config::LANES, SLICES = Config::SLICES;
+  static constexpr int LOADS = 9;  // in flight, so that one round covers two parts for each processor of an H100
 
   struct Params {
-    const float2* partials;
-    float* statistics;
+    const Welford<A>* partials;
+    A* statistics;
     int parts, channels;
-    double inverse_count;
-  };
-
-  // In double, because the variance is the small difference of two large terms.
-  struct Moments {
-    double sum, squares;
-    DEVICE void operator+=(const Moments& other) { sum += other.sum, squares += other.squares; }
   };
 
   static DEVICE void run(const Params& p) {
-    const int channel = blockIdx.x * LANES + threadIdx.x % LANES;
+    const int channel = blockIdx.x * LANES + threadIdx.x % LANES, slice = threadIdx.x / LANES;
+    const int parts = channel < p.channels ? p.parts : 0;
     release_next_kernel();
     await_previous_kernel();
-    const Moments total =
-        sum_over_parts<LANES, Config::SLICES, Moments>(channel < p.channels ? p.parts : 0, [&](int part) {
-          const float2 one = p.partials[i64(part) * p.channels + channel];
-          return Moments{one.x, one.y};
-        });
-    if (threadIdx.x >= LANES || channel >= p.channels) return;
-    const double mean = total.sum * p.inverse_count;
-    p.statistics[channel] = mean;
-    p.statistics[p.channels + channel] = max_or_nan(total.squares * p.inverse_count - mean * mean, 0.0);
+    Welford<A> total = {};
+#pragma unroll 1
+    for (int first = slice; first < parts; first += LOADS * SLICES) {
+      Welford<A> loaded[LOADS] = {};
+      UNROLLED (int i = 0; i < LOADS; ++i)
+        if (const int part = first + i * SLICES; part < parts) loaded[i] = p.partials[i64(part) * p.channels + channel];
+      UNROLLED (int i = 0; i < LOADS; ++i) total += loaded[i];
+    }
+    merge_members(total, slice, SLICES, LANES);
+    if (slice > 0 || channel >= p.channels) return;
+    p.statistics[channel] = total.mean[0];
+    p.statistics[p.channels + channel] = max_or_nan(total.squares[0] / total.count, A(0));
   }
 };
 

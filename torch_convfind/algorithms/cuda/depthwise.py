@@ -178,8 +178,10 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def member_sums_bytes(layer: Layer, threads: int, sums: int, outputs: int) -> int:
-    """The shared memory of `sum_over_members`, for a thread's filter sums or the moments of its output channels."""
-    return 4 * (threads | 1) * (sums if layer.weights else 2 * outputs * layer.problem.has("statistics"))
+    """The shared memory in which a block adds up its threads' filter sums, or the moments of their output channels."""
+    if layer.weights:
+        return 4 * (threads | 1) * sums
+    return threads * reduce.welford_bytes(torch.float32, outputs) * layer.problem.has("statistics")
 
 
 def grid_of(**choices: Sequence[int]) -> Iterator[Config]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
+import torch
+
 from ...core.device import Device
-from ...core.plan import Address, Float64, Int64, Plan, Step, Value, ceil_div
+from ...core.plan import Address, Float64, Plan, Step, Value, ceil_div
 from ...core.problem import Operand
 from ...core.view import View
+from ..epilogue import PARTIAL_STATISTICS
 from .pointwise import pointwise, pointwise_outputs, publish
 from .pool import max_pool, max_pool_outputs, pool_constants, pool_params
+from .reduce import merge_statistics, welford_bytes
 from .tail import Slope, Tail
 from .walk import THREADS, Style, Walk, activation_number, activation_params, given
 
@@ -28,11 +31,13 @@ RELAYED_INPUTS = ("grad", "x", "coefficients", "corrections")
 def statistics(tail: Tail, device: Device, source: str = "x") -> Plan:
     """Writes the mean and biased variance of each channel of `source` to `statistics`."""
     walk = Walk.over(tail.view, tail, device, REDUCING)
-    params: dict[str, Value] = {"x": Address(source), "partial": Address("partial_sums"), "walk": walk.params}
-    first = walk.step("batchnorm", "Statistics", tail, params, {}, _sum_bytes(tail, walk))
-    stride = Int64(math.prod(tail.view.shape[2:]) if walk.planar else 1)
-    totals = _totals(tail, walk, pivots=Address(source), statistics=Address("statistics"), pivot_stride=stride)
-    return Plan((first,)) + totals
+    buffers = {"x": Address(source), "partial": Address(PARTIAL_STATISTICS), "statistics": Address("statistics")}
+    parts = walk.params["parts"]
+    shared_bytes = THREADS * welford_bytes(tail.sum_dtype, 1 if walk.planar else walk.width)
+    step = walk.step("batchnorm", "Statistics", tail, {**buffers, "walk": walk.params}, {}, shared_bytes)
+    if device.type == "cpu":
+        return Plan((step,), {PARTIAL_STATISTICS: parts * tail.channels * welford_bytes(torch.float64)})
+    return Plan((step,)) + merge_statistics(tail.channels, tail.sum_dtype, parts)
 
 
 def forward_outputs(tail: Tail, device: Device) -> dict[str, Operand]:
@@ -147,12 +152,11 @@ def _sum_bytes(tail: Tail, walk: Walk) -> int:
 
 
 def _totals(tail: Tail, walk: Walk, source: tuple[str, int] | None = None, /, **wanted: Value) -> Plan:
-    pointers = ("pivots", "statistics", "coefficients", "grad_gamma", "grad_beta", "corrections")
+    pointers = ("coefficients", "grad_gamma", "grad_beta", "corrections")
     partial, parts = source or ("partial_sums", walk.params["parts"])
     params = {
         "partial": Address(partial),
         **dict.fromkeys(pointers),
-        "pivot_stride": Int64(0),
         "reciprocal_count": Float64(1 / tail.count),
         "parts": parts,
         "channels": tail.channels,

@@ -11,7 +11,7 @@ from ...core.problem import Operand
 from ...core.view import View
 from .. import prologue
 from .pointwise import channel_params
-from .reduce import PARTIALS, sum_partials
+from .reduce import PARTIALS, sum_partials, welford_bytes
 from .tail import IDENTITY, Tail
 from .walk import MOST_ROWS, THREADS, activation_number
 
@@ -19,7 +19,7 @@ FORWARD_INPUTS = ("x", "w", "gamma", "beta", "mean", "variance", "batches", "raw
 BACKWARD_INPUTS = ("grad", "out", "x", "w", "projection", "coefficients")
 
 _MOST_CHANNELS = 128  # a warp's products must fit its registers
-_STAGES, _MIXING_WARPS = 4, 16
+_STAGES, _WARPS, _MIXING_WARPS, _COVARIANCE_LANES = 4, 4, 16, 16
 
 
 def pays(channels: int, y: View, device: Device) -> bool:
@@ -40,9 +40,10 @@ def forward(tail: Tail, channels: int, device: Device, before: Ops = ()) -> tupl
         **statistics,
         "projection": Address("projection"),
         "channel": channel_params(tail) | statistics | {"coefficients": Address("coefficients")},
-        "reciprocal_count": 1 / tail.count,
+        "rows": tail.count,
     }
-    project = _small("Project", tail, channels, params, tail.channels // 4, warps=4)
+    shared_bytes = 32 * _WARPS * welford_bytes(torch.float32, _WARPS)
+    project = _small("Project", tail, channels, params, tail.channels // _WARPS, _WARPS, shared_bytes)
     outputs = {address.buffer: _floats(tail.channels) for address in statistics.values()} | {
         "projection": _floats(tail.channels + 1, channels)
     }
@@ -63,9 +64,8 @@ def backward(tail: Tail, w: View, device: Device) -> tuple[Plan, dict[str, Opera
         **share,
     }
     plan = _moments(tail, c, device, gram=False) + Plan((), {"slopes": 4 * k})
-    plan += _small("WeightGradient", tail, c, first, k // 4, warps=4) + _small(
-        "Mixing", tail, c, second, c, _MIXING_WARPS
-    )
+    plan += _small("WeightGradient", tail, c, first, k // _WARPS, _WARPS)
+    plan += _small("Mixing", tail, c, second, c, _MIXING_WARPS, 4 * _MIXING_WARPS * (c + 1))
     outputs = {
         **dict.fromkeys(("grad_w", "scaled_w"), Operand(w, tail.dtype)),
         **dict.fromkeys(("grad_gamma", "grad_beta"), _floats(k)),
@@ -111,14 +111,26 @@ def _moments(tail: Tail, c: int, device: Device, gram: bool, before: Ops = ()) -
     name = "convfind_covariance" if gram else "convfind_gradient_moments"
     kernel = Kernel(name, "passes/expansion.cuh", "Moments", constants, THREADS, resident)
     launch = Launch(kernel, (parts * slices,), params, _STAGES * rows * row_bytes, dependent=True)
+    if gram:
+        return Plan((launch,)) + _covariance(c, parts)
     count = k * (c + 2)
     return Plan((launch,), {"moments": 4 * count}) + sum_partials(torch.float32, parts, (count,), (1,), out="moments")
 
 
-def _small(template: str, tail: Tail, channels: int, params: Params, blocks: int, warps: int) -> Plan:
+def _covariance(c: int, parts: int) -> Plan:
+    constants: Constants = {"C": c, "LANES": _COVARIANCE_LANES, "SLICES": THREADS // _COVARIANCE_LANES}
+    kernel = Kernel("convfind_merge_covariance", "passes/expansion.cuh", "Covariance", constants, THREADS)
+    params: Params = {"partial": Address(PARTIALS), "moments": Address("moments"), "parts": parts}
+    launch = Launch(kernel, (c * c // _COVARIANCE_LANES,), params, 16 * THREADS, dependent=True)
+    return Plan((launch,), {PARTIALS: 4 * parts * (c + 1) * (c + 2), "moments": 4 * (c + 1) * c})
+
+
+def _small(
+    template: str, tail: Tail, channels: int, params: Params, blocks: int, warps: int, shared_bytes: int = 0
+) -> Plan:
     constants: Constants = {"T": tail.dtype, "C": channels, "K": tail.channels, "WARPS": warps}
     kernel = Kernel(f"convfind_expansion_{template.lower()}", "passes/expansion.cuh", template, constants, 32 * warps)
-    return Plan((Launch(kernel, (blocks,), params, 4 * warps * (channels + 1), dependent=True),))
+    return Plan((Launch(kernel, (blocks,), params, shared_bytes, dependent=True),))
 
 
 def _addresses(*names: str) -> dict[str, Address]:

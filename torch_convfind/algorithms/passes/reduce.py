@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ...core.plan import Address, Constants, Float64, Int64, Kernel, Launch, Params, Plan, ceil_div
+from ...core.plan import Address, Constants, Int64, Kernel, Launch, Params, Plan, ceil_div
 from ...core.problem import DTYPE_NAMES, Problem
 from .. import epilogue
 from ..epilogue import PARTIAL_STATISTICS
@@ -66,22 +66,28 @@ def finish_image(problem: Problem, parts: int) -> Plan:
     return Plan((Launch(kernel, (ceil_div(pairs, THREADS),), params, dependent=True),), {PARTIALS: 8 * pairs * parts})
 
 
-def finish_statistics(problem: Problem, parts: int) -> Plan:
-    """Declares the scratch that an epilogue fills with `float2[parts][channels]`, and makes `statistics` of it.
+def welford_bytes(dtype: torch.dtype, channels: int = 1) -> int:
+    """The size of a `Welford` of csrc/cuda/common/welford.cuh."""
+    return (1 + 2 * channels) * dtype.itemsize
 
-    The plan is empty if the problem asks for no statistics.
-    """
+
+def finish_statistics(problem: Problem, parts: int) -> Plan:
+    """`merge_statistics` for an epilogue. The plan is empty if the problem asks for no statistics."""
     if not problem.has("statistics"):
         return Plan(())
-    channels, lanes = problem.output_view.shape[1], 8
-    constants: Constants = {"LANES": lanes, "SLICES": THREADS // lanes}
+    return merge_statistics(problem.output_view.shape[1], torch.float32, parts)
+
+
+def merge_statistics(channels: int, dtype: torch.dtype, parts: int) -> Plan:
+    """Declares the scratch that a kernel fills with `Welford<dtype>[parts][channels]`, and makes `statistics` of it."""
+    lanes = 8
+    constants: Constants = {"T": dtype, "LANES": lanes, "SLICES": THREADS // lanes}
     kernel = Kernel("finish_statistics", "passes/reduce.cuh", "FinishStatistics", constants, THREADS)
     params: Params = {
         "partials": Address(PARTIAL_STATISTICS),
         "statistics": Address("statistics"),
         "parts": parts,
         "channels": channels,
-        "inverse_count": Float64(channels / problem.output_view.numel),
     }
-    launch = Launch(kernel, (ceil_div(channels, lanes),), params, THREADS * 16, dependent=True)
-    return Plan((launch,), {PARTIAL_STATISTICS: parts * channels * 8})
+    launch = Launch(kernel, (ceil_div(channels, lanes),), params, THREADS * welford_bytes(dtype), dependent=True)
+    return Plan((launch,), {PARTIAL_STATISTICS: parts * channels * welford_bytes(dtype)})
