@@ -23,12 +23,14 @@ WHOLE = f"{FIRST} {REST}"
 
 def layer(weight=(32, 16, 3, 5), **more):
     options = {"stride": (2, 1), "padding": (1, 2), "device": "cuda", "tf32": False} | more
-    return cf.Problem.create((12, 16, 14, 15), weight, **options)
+    return cf.Problem.create((12, 16, 14, 15), weight, benchmark=True, **options)
 
 
 def volume():
     options = {"stride": (2, 1, 1), "padding": (1, 0, 0), "transposed": True, "direction": "bwd_weights"}
-    return cf.Problem.create((2, 4, 10, 6, 7), (4, 8, 2, 3, 3), dtype=torch.bfloat16, device="cuda", **options)
+    return cf.Problem.create(
+        (2, 4, 10, 6, 7), (4, 8, 2, 3, 3), dtype=torch.bfloat16, device="cuda", benchmark=True, **options
+    )
 
 
 def parsed(text, **options):
