@@ -253,8 +253,11 @@ struct Statistics {
         parts[task.first_partial() + c] = {count, {pivots[c] + drift}, {task.totals[2 * c + 1] - gaps * drift}};
       }
     });
-    for (i64 part = 1; part < p.walk.parts; ++part) {
-      for (int c = 0; c < channels; ++c) parts[c] += parts[part * channels + c];
+    // In pairs, so that the roundings of a large mean average out.
+    for (i64 apart = 1; apart < p.walk.parts; apart *= 2) {
+      for (i64 part = 0; part + apart < p.walk.parts; part += 2 * apart) {
+        for (i64 i = part * channels; i < (part + 1) * channels; ++i) parts[i] += parts[i + apart * channels];
+      }
     }
     A* const statistics = static_cast<A*>(p.statistics);
     for (int c = 0; c < channels; ++c) {
