@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 
 import torch_convfind as cf
-from torch_convfind.algorithms import registry
+from torch_convfind.dispatch import deterministic
 
 from ..harness import applies
 from ..support import only_ours, torchrun
@@ -177,8 +177,9 @@ def test_deterministic_mode_gives_the_same_bits_whatever_was_tuned(device, rewri
         torch.use_deterministic_algorithms(True)
         runs.append(gradients(model, rewrite(model)(x)))
         assert {row.solver for row in cf.report()} - {"aten"}
-        for row in cf.report():  # stock comes last, as for a channels-last stem in TF32
-            assert (row.solver == "aten") != any(applies(solver.name, row.problem) for solver in registry.TUNED), row
+        for row in cf.report():
+            ours = (name for name in deterministic.preferred(row.problem) if applies(name, row.problem))
+            assert row.solver == next(ours, "aten"), row
         torch.use_deterministic_algorithms(False)
         with cf.tuning(), cf.using("direct", "aten"):
             gradients(model, model(x))

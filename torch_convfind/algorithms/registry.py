@@ -37,7 +37,7 @@ from .direct import Direct
 from .im2col_gemm import Im2colGemm
 from .winograd import Winograd
 
-# Most specialised first: with torch's deterministic flags on, the first that applies is used.
+# Most specialised first: with torch's deterministic flags on, the first that applies and suits the shape is used.
 TUNED: tuple[Solver, ...] = (
     DepthwiseVolume(),
     DepthwiseToeplitz(),

@@ -23,7 +23,7 @@ from ..search import limits
 from ..search.contest import has_python
 from ..search.entrants import entrants, identity, offered
 from ..search.isolation import WorkerError
-from . import searching
+from . import deterministic, searching
 from .reporting import Source, Verdict
 from .scope import Scope, Session
 
@@ -152,9 +152,9 @@ def _from_records(
 def _untimed(
     problem: Problem, where: torch.device, policy: Policy, session: Session | None
 ) -> tuple[Candidate, Verdict]:
-    """The first right candidate in a fixed order: stock, or under deterministic flags our tuned solvers, first."""
-    device, deterministic = describe_device(where), is_deterministic()
-    first = [solver.name for solver in registry.TUNED] if deterministic else []
+    """The first right candidate in a fixed order: stock first, or under deterministic flags those preferred to it."""
+    device, is_fixed = describe_device(where), is_deterministic()
+    first = [*deterministic.preferred(problem), STOCK, *(solver.name for solver in registry.TUNED)] if is_fixed else []
     reasons: dict[str, str] = {}
     for name in dict.fromkeys([*first, *registry.solvers()]):
         candidates, declined = entrants(problem, device, policy, [name])
@@ -163,7 +163,7 @@ def _untimed(
             if name == STOCK:
                 return candidate, Verdict(name, candidate.config, "stock")
             # Under deterministic flags the check decides, and not a record. Only what cannot be checked is spared it.
-            failed = casualties.reasons(problem, device) if deterministic else searching.failures(problem, device)
+            failed = casualties.reasons(problem, device) if is_fixed else searching.failures(problem, device)
             known = failed.get(searching.tag(candidate))
             if not (reason := known or why_wrong(candidate, where, session)):
                 return candidate, Verdict(name, candidate.config, "forced")
