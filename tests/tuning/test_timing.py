@@ -75,6 +75,18 @@ def test_on_a_shared_gpu_a_time_is_right_or_known_to_be_disturbed(monkeypatch, k
     assert SimulatedGpu(monkeypatch, shared=True).measure(kernel_us) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("kernel_us", [2500, 9000])
+def test_a_time_is_known_to_be_disturbed_after_the_other_process_has_left(monkeypatch, kernel_us):
+    gpu = SimulatedGpu(monkeypatch, shared=True)
+    sampler = timing._GpuSampler(lambda _: gpu.launch(kernel_us), [[torch.empty(0)]], None, brief=False)
+    for shared in (True, False):
+        gpu.shared = shared
+        sampler.take()
+        sampler.take()
+        assert sampler.is_sound(lambda: False) != shared
+    assert sampler.time_us == pytest.approx(kernel_us)
+
+
 def test_a_time_under_blocking_launches_is_known_to_be_disturbed(monkeypatch):
     assert SimulatedGpu(monkeypatch, blocking=True).measure(20) is None
 

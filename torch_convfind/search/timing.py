@@ -32,7 +32,7 @@ _LONG_LEAD_US, _LONGEST_LEAD_US, _MOST_TRIES = 10e3, 100e3, 4
 # Disturbances only add time, so a sample that is this far behind the fastest has met one.
 _SPREAD_FACTOR, _SPREAD_EXTRA_US = 1.3, 1
 # Processes take turns on a GPU in slices of about 2 ms. Anything much shorter that was interrupted stands out.
-_WITHIN_A_SLICE_US, _TICKS, _TICK_US = 1000, 24, 200
+_SLICE_US, _WITHIN_A_SLICE_US, _TICKS, _TICK_US = 2000, 1000, 24, 200
 _MOST_CPU_WAIT = 0.1
 
 
@@ -180,6 +180,7 @@ class _GpuSampler(Sampler):
         self._function, self._sets, self._flush, self._device = function, sets, flush, sets[0][0].device
         self._turns = itertools.cycle(sets)
         self._calls, self._lead_us, self._blocks = 1, 0.0, False
+        self._suspect: set[int] = set()  # the samples during which another process may have had the GPU
         self._span()  # pays for what happens once on a stream
         one = self._span()
         most = _USUAL_CALLS if brief else max(_USUAL_CALLS, len(sets))
@@ -219,17 +220,21 @@ class _GpuSampler(Sampler):
         if span.was_ahead:
             self._lead_us = min(self._lead_us, 2 * self._lead_for(span))
         self.times.append(span.device_us / calls)
+        # A call that outlasts a turn is stretched alike in every sample, and the other process may be gone by the end.
+        if min(self.times) > _SLICE_US and is_shared(self._device):
+            self._suspect.add(len(self.times) - 1)
 
     @property
-    def _undisturbed(self) -> list[float]:
-        return [us for us in self.times if us <= _SPREAD_FACTOR * min(self.times) + _SPREAD_EXTRA_US]
+    def _near_fastest(self) -> dict[int, float]:
+        limit = _SPREAD_FACTOR * min(self.times) + _SPREAD_EXTRA_US
+        return {number: us for number, us in enumerate(self.times) if us <= limit}
 
     @property
     def time_us(self) -> float:
-        return statistics.median(self._undisturbed)
+        return statistics.median(self._near_fastest.values())
 
     def is_sound(self, is_shared: Callable[[], bool]) -> bool:
-        if len(self._undisturbed) < 2 or (self._blocks and not _can_queue(self._device)):
+        if len(self._near_fastest.keys() - self._suspect) < 2 or (self._blocks and not _can_queue(self._device)):
             return False
         return self.time_us * self._calls < _WITHIN_A_SLICE_US or not is_shared()
 
