@@ -118,12 +118,12 @@ class IgemmOutput {
             commit_stores();
           }
         }
-        if constexpr (Fused::HAS_STATISTICS) add_to_moments(piece, own_moments(n), real_rows(m));
+        if constexpr (Fused::HAS_STATISTICS) add_to_moments(piece, own_moments(n), rows_left(m));
         if constexpr (WRITES_MASK) mask.store(p_.relay, place_of(m, n));
         if constexpr (NORM_GRADIENT)
           relayed.add(p_.relay, piece, reinterpret_cast<const Norm*>(shared_ + AFFINE_AT) + RUN * n, own_moments(n));
       }
-      if constexpr (Fused::HAS_STATISTICS) measured_rows_ += real_rows(m);
+      if constexpr (Fused::HAS_STATISTICS) measured_rows_ += max(0, min(16, rows_left(m)));
     }
   }
 
@@ -183,7 +183,7 @@ class IgemmOutput {
     return reinterpret_cast<Moments*>(shared_ + MOMENTS_AT)[(warp_ * CHUNKS + chunk) * 32 + lane()];
   }
   DEVICE u8* buffer(u32 index) const { return shared_ + (warp_ * BUFFERS + index) * PIECE_BYTES; }
-  DEVICE int real_rows(int m) const { return max(0, min(16, int(p_.grid.pixels) - int(pixel_ + 64 * m))); }
+  DEVICE int rows_left(int m) const { return int(p_.grid.pixels) - int(pixel_ + 64 * m); }
   DEVICE PiecePlace place_of(int m, int n) const { return {offsets_[m], column_ + RUN * n, p_.channels}; }
 
   // Waits until this warp may overwrite all but its `Pending` newest buffers.
@@ -243,6 +243,7 @@ class IgemmOutput {
   }
 
   // Each lane reads four bytes of channels down the staged piece, so no lane needs another's sums.
+  // `rows` comes unclamped: ptxas 13.0 miscompiles `max(0, min(16, rows)) == 16`, which then holds for fewer rows too.
   DEVICE void add_to_moments(const u8* piece, Moments& kept, int rows) const {
     const auto value = [&](int row, int c) {
       const u32 word = *reinterpret_cast<const u32*>(piece + swizzled(row, lane() / 4) + lane() % 4 * 4);
@@ -252,7 +253,7 @@ class IgemmOutput {
     Moments pairs = kept;
     Welford<float, PER_LANE> own = {float(measured_rows_)};
     UNROLLED (int c = 0; c < PER_LANE; ++c) own.mean[c] = pairs.values[c].x, own.squares[c] = pairs.values[c].y;
-    if (rows == 16) {
+    if (rows >= 16) {
       if (measured_rows_ == 0) {
         own.template start<16>(value);
         __syncwarp();  // so that the rows are read again: the widest tile has no registers to hold them
