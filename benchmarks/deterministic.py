@@ -84,7 +84,7 @@ def times_us(candidate: Candidate, where: torch.device) -> list[float]:
 
 def main() -> None:
     parser = suite.parser(__doc__, "deterministic")
-    parser.add_argument("--seed", type=int, default=2, help="the rules were drawn from seed 1")
+    parser.add_argument("--seed", type=int, default=3, help="the rules were drawn from seeds 1 and 2")
     parser.add_argument("--count", type=int, default=400, help="problems to draw")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=list(_MODES))
     arguments = parser.parse_args()

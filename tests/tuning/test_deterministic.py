@@ -26,6 +26,8 @@ def _few_solvers(fresh):
         ((8, 1024, 7, 7), (256, 512, 3, 3), TF32 | {"stride": 3, "groups": 2}, "aten aten aten"),
         ((1, 2048, 7, 7), (512, 2048, 1, 1), TF32, "aten aten aten"),
         ((32, 2, 250, 250), (256, 1, 9, 9), TF32 | {"groups": 2}, "aten aten aten"),
+        ((8, 64, 30, 30, 30), (64, 64, 3, 3, 3), NHWC | {"stride": 3}, "aten aten aten"),
+        ((32, 100, 64, 64), (100, 100, 9, 9), NHWC, "aten aten aten"),
         ((32, 64, 56, 56), (128, 64, 1, 1), NHWC | {"stride": 2}, "igemm_sm90 aten aten"),
         ((32, 256, 14, 14), (256, 256, 3, 3), TF32, "igemm_sm90 igemm_sm90 planar_sm90"),
         ((32, 64, 56, 56), (64, 64, 3, 3), NHWC, "halo_sm90 halo_sm90 halo_sm90"),

@@ -23,6 +23,7 @@ class _Shape(NamedTuple):
     k: int
     taps: int
     stride: int  # the largest
+    skips_planes: bool  # a 3-D problem with a stride in depth
     pixels: int  # N * P * Q
     is_planar: bool
     is_fused: bool  # stock would need further passes
@@ -32,7 +33,8 @@ class _Shape(NamedTuple):
         g, (k, c, *taps) = problem.geometry, problem.w.shape
         direction, y = (MIRROR[problem.direction], problem.x) if g.transposed else (problem.direction, problem.y)
         is_planar, is_fused = not problem.x.is_channels_last, bool(problem.epilogue or problem.prologue)
-        return cls(direction, c, k // g.groups, math.prod(taps), max(g.stride), y.numel // k, is_planar, is_fused)
+        strides = max(g.stride), problem.rank == 3 and g.stride[0] > 1
+        return cls(direction, c, k // g.groups, math.prod(taps), *strides, y.numel // k, is_planar, is_fused)
 
     @property
     def is_ragged(self) -> bool:
@@ -74,7 +76,11 @@ def _halo_sm90(shape: _Shape) -> bool:
 
 
 def _igemm_sm90(shape: _Shape) -> bool:
-    """Stock is near the memory's limit on 1x1 filters, which leaves no time for layout copies or split sums."""
+    """Long strides cost it a large copy of a volume, or many small phases in backward-data. On 1x1 filters stock is
+    near the memory's limit, which leaves no time for layout copies or split sums.
+    """
+    if shape.skips_planes or (shape.direction == "bwd_data" and shape.stride > 2):
+        return False
     if shape.taps > 1:
         return True
     is_direct = shape.direction == "fwd" or (shape.direction == "bwd_data" and shape.stride == 1)
@@ -82,8 +88,8 @@ def _igemm_sm90(shape: _Shape) -> bool:
 
 
 def _igemm_sm80(shape: _Shape) -> bool:
-    """Where stock needs neither to pad nor to transpose, it has the better instructions and tiles."""
-    return shape.is_ragged and not (shape.is_planar and shape.taps == 1)
+    """It wins where padding the channels is dear for stock. On wide layers stock has the better instructions."""
+    return shape.is_ragged and min(shape.c, shape.k) < 64 and not (shape.is_planar and shape.taps == 1)
 
 
 def _cpu_blocked(shape: _Shape) -> bool:
