@@ -127,7 +127,8 @@ def assert_samples_stay_apart(executable, problem, label):
     for parity in (0, 1):
         inputs = seeded_inputs(problem, _backend(problem.device)[0])
         for name in inputs.keys() & {"x", "y", "raw", "residual"}:
-            inputs[name][parity::2] = torch.nan
+            if inputs[name].stride(0):  # an expanded batch has one sample
+                inputs[name][parity::2].fill_(torch.nan)
         output = executable.run(*inputs.values())[0]
         assert output[1 - parity :: 2].isfinite().all(), f"{label} let a NaN reach another sample"
 

@@ -5,7 +5,9 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+import torch_convfind as cf
 from torch_convfind.algorithms import registry
 from torch_convfind.algorithms.passes import batchnorm, expansion
 from torch_convfind.algorithms.passes.tail import Norm, Slope, Tail
@@ -93,6 +95,14 @@ def test_the_pass(device_type, dtype, channels_last):
     for image in hard_images(view.shape, dtype):
         x = laid_out(image, Operand(view, dtype), where)
         assert_describes(*executable.run(x), x, "the pass")
+
+
+def test_a_fused_module(device):
+    model = cf.fuse(nn.Sequential(nn.BatchNorm2d(32, momentum=1.0), nn.ReLU()).to(device))
+    for image in hard_images((8, 32, 48, 48), FP32, rounds=1):
+        model(x := image.to(device).contiguous())
+        biased = model[0].running_var.double() * (1 - 1 / x[:, 0].numel())
+        assert_describes(torch.stack([model[0].running_mean, biased.float()]), x, "the running statistics")
 
 
 # Solver, dtype, channels-last, groups and taps. The images are ragged against every tile.
