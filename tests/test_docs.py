@@ -20,7 +20,7 @@ from .support import plant_record
 
 pytestmark = pytest.mark.usefixtures("fresh")
 ROOT = Path(__file__).parents[1]
-PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))}
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))}
 SCRIPT = "import torch\ntorch.nn.Conv2d(2, 2, 1)(torch.ones(1, 2, 3, 3))\n"
 
 
