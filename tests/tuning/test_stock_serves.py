@@ -41,6 +41,8 @@ def install(patch, **changes):
     properties = SimpleNamespace(**{name: value for name, value in facts.items() if value is not None})
     patch.setattr(torch.cuda, "get_device_properties", lambda *_: properties)
     patch.setattr(torch.cuda, "device_count", lambda: 1)
+    # Importing Lightning sets this, and `is_available` would then believe the count above.
+    patch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
     for name in ("version", "_toolchain_fault"):
         patch.setattr(compiler, name, functools.cache(getattr(compiler, name).__wrapped__))
 
