@@ -39,19 +39,25 @@ class Target(NamedTuple):
     ours: str
     theirs: str
     measure: str
-    must: float | None
-    aim: float | None
+    must: float
+    aim: float
     their_case: str | None = None
 
 
 RESNET = "train:resnet50:128"
 TARGETS = [
-    Target(RESNET, "fused", "stock", "ms", 1.55, 2.2),
-    Target(RESNET, "fused", "stock", "peak_gib", 1.0, 1 / 0.7),
-    Target(RESNET, "fused", "compiled-stock", "graph_ms", 1.2, 1.5),
-    Target("train:resnext50_32x4d:128", "fused", "compiled-stock", "graph_ms", 1.2, 1.5),
-    Target("train:mobilenet_v2:128", "fused", "compiled-stock", "graph_ms", 1.25, 2.0),
-    Target("infer:resnet50:128", "fused", "compiled-stock", "graph_ms", 1.35, 1.7),
+    Target(RESNET, "fused", "stock", "ms", 2.2, 2.45),
+    Target("train:mobilenet_v2:128", "fused", "stock", "ms", 2.5, 3.4),
+    Target(RESNET, "fused", "stock", "peak_gib", 1 / 0.8, 1 / 0.65),
+    *(
+        Target(case, "fused", "compiled-stock", "graph_ms", 0.98 * aim, aim)
+        for case, aim in {
+            RESNET: 1.70,
+            "train:resnext50_32x4d:128": 1.66,
+            "train:mobilenet_v2:128": 1.92,
+            "infer:resnet50:128": 1.88,
+        }.items()
+    ),
     Target("infer:resnet50:1", "fused", "compiled-stock", "graph_ms", 1.0, 1.7),
     Target(f"{RESNET}:nchw", "fused", "stock", "ms", 2.5, 3.5),
     *(Target(f"{RESNET}:nchw", "fused", "fused", key, 1 / 1.05, 1.0, RESNET) for key in ("ms", "graph_ms")),
@@ -64,7 +70,8 @@ TARGETS = [
         Target(f"train:{name}:128", "patched", "stock", "ms", 0.98, 1.15)
         for name in ("resnet50", "resnext50_32x4d", "mobilenet_v2", "efficientnet_b0", "convnext_tiny")
     ),
-    Target(RESNET, "compiled-fused", "compiled-stock", "ms", None, None),
+    Target(RESNET, "compiled-fused", "compiled-stock", "graph_ms", 1.55, 1.7),
+    Target(RESNET, "compiled-fused", "compiled-stock", "ms", 1.4, 1.7),
 ]
 
 
@@ -79,11 +86,9 @@ def summary(results: dict[str, dict[str, Times]]) -> str:
         pair = [results.get(one, {}).get(way, {}).get(key) for one, way in ((their_case or case, theirs), (case, ours))]
         if pair[0] and pair[1]:
             ratio = pair[0] / pair[1]
-            verdict = (
-                "" if not (must and aim) else "aim met" if ratio >= aim else "must met" if ratio >= must else "MISSED"
-            )
+            verdict = "aim met" if ratio >= aim else "must met" if ratio >= must else "MISSED"
             against = f"{theirs}{' channels-last' if their_case else ''}"
-            ratios = (value and f"{value:.2f}x" for value in (ratio, must, aim))
+            ratios = (f"{value:.2f}x" for value in (ratio, must, aim))
             lines.append((case, ours, against, key, *(f"{value:.2f}" for value in pair), *ratios, verdict))
     return table(("case", "way", "against", "measure", "theirs", "ours", "ratio", "must", "aim", ""), lines)
 

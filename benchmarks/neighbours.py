@@ -1,13 +1,12 @@
-"""What a fused training step gains on a Hopper GPU from neighbouring sites doing each other's work.
+"""What a fused training step gains on a Hopper GPU from neighbouring layers doing each other's work.
 
-Each model is timed as one CUDA graph: with every pass on its own, with backward-data beginning the backward of the site
-before it, and with normalisation in prologues too. The three take turns. Then come the problems that do such work, each
-with Find's best time in one kernel and with a separate pass.
+Each model is timed as one CUDA graph: without those rules, with BatchNorm's gradient sums in backward-data, and with
+normalisation in prologues too. The three take turns. Then come the problems that do such work, each with Find's best
+time in one kernel and with a separate pass.
 """
 
 from __future__ import annotations
 
-import contextlib
 import statistics
 from typing import Any
 from unittest import mock
@@ -16,20 +15,22 @@ import torch
 
 import torch_convfind as cf
 from torch_convfind.dispatch.reporting import table
-from torch_convfind.ops import deferral, fused, relay
+from torch_convfind.graph import rules
 from torch_convfind.search.timing import in_turn
 
 from . import suite
 from .steps import Case, Step, graphed, make_step, wall_ms
 
-LEFT_OUT = {"apart": (relay, "has_kernels"), "relayed": (deferral, "pays"), "with_prologues": None}
+LEFT_OUT = {
+    "apart": (rules.gradient_sums, rules.gate, rules.prologue),
+    "with_sums": (rules.prologue,),
+    "with_prologues": (),
+}
 
 
 def captured(model: str, way: str) -> tuple[Step, Step]:
     """The graph's replay, and the step that owns its tensors."""
-    fused.routes.clear()
-    switch = LEFT_OUT[way]
-    with mock.patch.object(*switch, return_value=False) if switch else contextlib.nullcontext():
+    with mock.patch.object(rules, "RULES", [rule for rule in rules.RULES if rule not in LEFT_OUT[way]]):
         step = make_step(Case.parse(f"train:{model}:128"), 224, cf.fuse)
         with cf.tuning():
             step()
@@ -59,7 +60,7 @@ def main() -> None:
     parser = suite.parser(__doc__, "neighbours")
     parser.add_argument("models", nargs="*", default=["resnet50", "mobilenet_v2"])
     arguments = parser.parse_args()
-    if not (torch.cuda.is_available() and relay.has_kernels(torch.device("cuda", 0))):
+    if not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
         raise SystemExit("this benchmark needs a Hopper GPU")
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(torch.cuda.Stream())

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import gc
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torchvision
+
+import torch_convfind
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -87,13 +91,26 @@ def graphed(step: Step) -> Step:
     return graph.replay
 
 
+def python_calls(step: Step) -> int:
+    """Of functions in the package."""
+    folder, files = os.path.dirname(torch_convfind.__file__), list[str]()
+    with torch.autograd.set_multithreading_enabled(False):
+        step()
+        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
+        try:
+            step()
+        finally:
+            sys.setprofile(None)
+    return sum(name.startswith(folder) for name in files)
+
+
 def measure(step: Step) -> Times:
     gc.collect()  # earlier models must not count toward the peak
     if DEVICE == "cpu":
-        return {"ms": round(wall_ms(step, 3), 3)}
+        return {"ms": round(wall_ms(step, 3), 3), "python_calls": python_calls(step)}
     plain_ms = wall_ms(step, 10)
     torch.cuda.reset_peak_memory_stats()
     step()
     peak = torch.cuda.max_memory_allocated()
-    graph_ms = wall_ms(graphed(step), max(10, int(100 / plain_ms)))
-    return {"ms": round(plain_ms, 3), "graph_ms": round(graph_ms, 3), "peak_gib": round(peak / 2**30, 3)}
+    times = {"ms": round(plain_ms, 3), "peak_gib": round(peak / 2**30, 3), "python_calls": python_calls(step)}
+    return times | {"graph_ms": round(wall_ms(graphed(step), max(10, int(100 / plain_ms))), 3)}

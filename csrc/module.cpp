@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "launch/bound.h"
+#include "launch/sequence.h"
 #include "launch/signature.h"
 
 namespace py = pybind11;
@@ -48,8 +49,8 @@ py::object function_of_tensors(Callable callable) {
 }
 
 py::object bind(const Program& program, size_t inputs, py::object empty, py::object queue,
-                std::vector<py::tuple> layouts, std::vector<size_t> results) {
-  return function_of_tensors(BoundProgram{program, inputs, empty, queue, layouts, results});
+                std::vector<py::tuple> layouts, size_t outputs) {
+  return function_of_tensors(BoundProgram{program, inputs, empty, queue, layouts, outputs});
 }
 
 }  // namespace
@@ -59,11 +60,13 @@ PYBIND11_MODULE(_C, module) {
   module.def("signer", [](std::vector<Signer::Setting> settings, py::object precision, std::vector<py::object> plain) {
     return function_of_tensors(Signer{settings, precision, plain});
   });
+  module.def("sequence", [](size_t inputs, size_t slots, std::vector<Sequence::Step> steps, Sequence::Slots results) {
+    return function_of_tensors(Sequence{inputs, slots, steps, results});
+  });
   py::class_<Program>(module, "Program")
       .def(py::init<std::string, const std::vector<uintptr_t>&, uintptr_t>())
       .def("add_launch", &Program::add_launch)
       .def("add_call", &Program::add_call)
-      .def("extend", &Program::extend)
       .def("run", &run)
       .def("bind", &bind);
 }

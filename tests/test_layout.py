@@ -8,7 +8,7 @@ from pathlib import Path
 import torch_convfind as cf
 
 ROOT = Path(cf.__file__).parent
-ORDER = ["core", "runtime", "algorithms", "records", "search", "dispatch", "ops", "nn", "rewrite", "cli"]
+ORDER = ["core", "runtime", "algorithms", "records", "search", "dispatch", "graph", "ops", "nn", "capture", "cli"]
 
 
 def imports(path):

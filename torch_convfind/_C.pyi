@@ -5,10 +5,14 @@ import torch
 
 _Patches = Sequence[tuple[int, int, int, bool]]
 _Setting = tuple[Callable[..., object], tuple[Any, ...], int]
+_Step = tuple[Callable[..., list[Any]], Sequence[int], Sequence[int], Sequence[int]]
 
 def signer(
     settings: Sequence[_Setting], precision: Callable[[], object] | None, plain: Sequence[type]
 ) -> Callable[..., bytes | None]: ...
+def sequence(
+    inputs: int, slots: int, steps: Sequence[_Step], results: Sequence[int]
+) -> Callable[[list[Any]], list[Any]]: ...
 
 class Program:
     def __init__(self, label: str, entry_points: Sequence[int], context: int) -> None: ...
@@ -24,7 +28,6 @@ class Program:
         patches: _Patches,
     ) -> None: ...
     def add_call(self, kernel: str, params: bytes, patches: _Patches) -> None: ...
-    def extend(self, other: Program, places: Sequence[tuple[int, int]]) -> None: ...
     def run(self, queue: int, *buffers: torch.Tensor | None) -> None: ...
     def bind(
         self,
@@ -32,5 +35,5 @@ class Program:
         empty: Callable[..., torch.Tensor],
         queue: Callable[[], int],
         layouts: Sequence[tuple[Any, ...]],
-        results: Sequence[int],
+        outputs: int,
     ) -> Callable[..., list[Any]]: ...

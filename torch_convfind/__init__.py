@@ -4,19 +4,19 @@ import torch  # noqa: F401 (before the extension, so that both use torch's OpenM
 
 from . import nn
 from .algorithms.registry import get_solver, solvers
+from .capture.fusing import fuse
+from .capture.listing import fusions
+from .capture.patching import patch, unpatch
 from .core.plan import Address, Call, Kernel, Launch, Plan
 from .core.problem import Problem
 from .core.solver import NoSolverError, Solver
 from .dispatch.controls import debug, import_records, register_solver, set_cache, tuning, using
 from .dispatch.ranking import Solution, find, unpin
 from .dispatch.reporting import report, save_problems
-from .ops.batchnorm import bn_act, conv_bn_act
-from .ops.functional import conv1d, conv2d, conv3d, conv_bias_act, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from .ops.functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from .ops.fused import bn_act, conv_bias_act, conv_bn_act
 from .ops.override import disable, enable
 from .records.exchange import export_records, load_problems
-from .rewrite.fusing import fuse
-from .rewrite.listing import fusions
-from .rewrite.patching import patch, unpatch
 from .runtime.files import ConvfindWarning
 
 __all__ = [

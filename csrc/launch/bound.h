@@ -11,13 +11,13 @@
 namespace convfind {
 
 // The program's buffers are the inputs, then a new tensor `empty(*layout)` for each layout, and then null pointers.
-// `results` picks from the same list.
+// The first `outputs` of the new tensors are returned.
 struct BoundProgram {
   Program program;
   size_t inputs;
   pybind11::object empty, queue;
   std::vector<pybind11::tuple> layouts;
-  std::vector<size_t> results;
+  size_t outputs;
 
   pybind11::list operator()(const TensorReader& reader, PyObject* const* given, size_t count) const {
     namespace py = pybind11;
@@ -35,9 +35,8 @@ struct BoundProgram {
       py::gil_scoped_release released;
       program.run(stream, addresses, Program::kMaxBuffers);
     }
-    py::list picked(results.size());
-    for (size_t i = 0; i < results.size(); ++i)
-      picked[i] = results[i] < inputs + layouts.size() ? tensors[results[i]] : py::none();
+    py::list picked(outputs);
+    for (size_t i = 0; i < outputs; ++i) picked[i] = tensors[inputs + i];
     return picked;
   }
 };

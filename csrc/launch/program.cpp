@@ -43,18 +43,6 @@ void Program::add_call(std::string kernel, std::string params, std::vector<Patch
   add({label_, std::move(kernel), std::move(params), std::move(patches), found->second.function, nullptr, {}, false});
 }
 
-void Program::extend(const Program& other, const std::vector<std::pair<size_t, int64_t>>& places) {
-  if (&other == this || other.context_ != context_)
-    throw std::invalid_argument(label_ + ": cannot join " + other.label_);
-  for (Step step : other.steps_) {
-    for (auto& [place, buffer, offset, is_map] : step.patches) {
-      offset += places.at(buffer).second;
-      buffer = places.at(buffer).first;
-    }
-    add(std::move(step));
-  }
-}
-
 void Program::add(Step step) {
   if (step.params.size() > kMaxParamBytes) throw std::invalid_argument(label_ + ": parameters exceed 4096 bytes");
   for (const auto& [place, buffer, offset, is_map] : step.patches) {

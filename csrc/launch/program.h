@@ -26,8 +26,6 @@ class Program {
   void add_launch(std::string name, uintptr_t function, std::array<unsigned, 3> grid, unsigned threads,
                   unsigned shared_bytes, bool dependent, std::string params, std::vector<Patch> patches);
   void add_call(std::string kernel, std::string params, std::vector<Patch> patches);
-  // Appends another program's steps. `places` gives for each of its buffers one of ours, and an offset into that.
-  void extend(const Program& other, const std::vector<std::pair<size_t, int64_t>>& places);
 
   // `queue` is the stream for launches and the thread count for CPU calls. Any number of threads may run one program.
   void run(uintptr_t queue, const uintptr_t* buffers, size_t count) const;

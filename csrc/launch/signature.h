@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <memory>
 #include <tuple>
 #include <vector>
 
@@ -17,7 +18,7 @@ namespace convfind {
 // With `plain` types it describes a whole call: it takes only tensors of exactly those types, tells whether each needs
 // a gradient, and also takes ints, strings, and short tuples and lists of ints.
 struct Signer {
-  static constexpr size_t kMostRank = 5, kMostArguments = 16, kMostSettings = 16;
+  static constexpr size_t kMostRank = 5;
   // A function, its arguments, and how many of the following settings count only if it returns True.
   using Setting = std::tuple<pybind11::object, pybind11::tuple, size_t>;
   std::vector<Setting> settings;
@@ -27,8 +28,8 @@ struct Signer {
   pybind11::object requires_grad = checked(PyUnicode_InternFromString("requires_grad"));
 
   pybind11::object operator()(const TensorReader& reader, PyObject* const* arguments, size_t count) const {
-    int64_t words[kMostArguments * (2 + 2 * kMostRank) + kMostSettings + 1], *end = words;
-    if (count > kMostArguments || settings.size() > kMostSettings) return pybind11::none();
+    const std::unique_ptr<int64_t[]> owner(new int64_t[count * (2 + 2 * kMostRank) + settings.size() + 1]);
+    int64_t *const words = owner.get(), *end = words;
     bool has_float32 = false;
     for (size_t i = 0; i < count; ++i) {
       if (arguments[i] == Py_None) {
@@ -61,6 +62,7 @@ struct Signer {
   bool add_tensor(const TensorReader& reader, PyObject* tensor, int64_t*& end, bool& has_float32) const {
     TensorFacts facts;
     if (!reader.read(tensor, facts) || size_t(facts.rank) > kMostRank) return false;
+    if (!facts.data) return false;  // a zero tensor, an empty one, or one whose memory has been freed
     has_float32 |= facts.dtype == TensorFacts::kFloat32;
     const bool negated = checked(PyObject_CallMethodNoArgs(tensor, is_neg.ptr())).ptr() == Py_True;
     const bool learns = !plain.empty() && checked(PyObject_GetAttr(tensor, requires_grad.ptr())).ptr() == Py_True;

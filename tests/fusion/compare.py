@@ -51,7 +51,9 @@ def assert_agree(stock, fused, *args, **kwargs):
 
 
 def operators_run(model, *args):
-    """The names of the torch operators that a forward calls."""
+    """The names of the torch operators that a forward calls. Capturing calls them all, on fake tensors."""
+    if isinstance(model, nn.Module):
+        model(*args)
     with torch.autograd.profiler.profile() as profile:
         model(*args)
     return {event.name.removeprefix("aten::") for event in profile.function_events}
@@ -79,6 +81,17 @@ class Block(nn.Module):
         out = self.bn2(self.conv2(out))
         out += x
         return self.relu(out)
+
+
+WHOLE = {"conv1": "conv batch_norm relu", "conv2": "conv bias batch_norm residual relu"}
+
+
+def wired(forward):
+    return twins(type("Wired", (Block,), {"forward": forward})())
+
+
+def first(self, x):
+    return self.relu(self.bn1(self.conv1(x)))
 
 
 def image(*shape, dtype=torch.float64, device="cpu"):

@@ -1,16 +1,40 @@
+import functools
+import types
+from dataclasses import replace
+
 import pytest
 
-from torch_convfind.ops import copies, deferral, eligibility, fused
-from torch_convfind.ops import tail as ops
+from torch_convfind.algorithms import registry
+from torch_convfind.dispatch.cache import choose_for
+from torch_convfind.graph import hardware, lowering
+from torch_convfind.ops import compiled, convolution, fused
+from torch_convfind.runtime.executable import Executable
 
 from ..emulator import EmulatedGpu
 from ..harness import HAS_GPU
 
 
 def _forget():
-    fused.routes.clear()
-    for cache in (ops._after_epilogue, copies._transposition, copies._cast, copies._turn, deferral._pass):
-        cache.cache_clear()
+    lowering.loaded.cache_clear()
+    fused._region.cache_clear()
+    convolution.layers.clear()
+    compiled._entries.clear()
+
+
+def _emulated_choice(gpu, problem, where, scope):
+    """The CPU's solvers take the problems that they can, and Hopper's first configs take the others."""
+    if not problem.is_relay:
+        return choose_for(replace(problem, device="cpu", tf32=False, benchmark=False), where, scope)
+    offered = (one for name in ("halo_sm90", "igemm_sm90") for one in registry.candidates(name, problem, gpu.device))
+    first = next(one for one in offered if one.config.get("rows", 8) == 8 and one.config.get("tile_m", 64) == 64)
+    return types.SimpleNamespace(
+        executable=Executable(first.plan, list(problem.inputs), problem.outputs, where, "test", gpu),
+        verdict=types.SimpleNamespace(solver=first.solver.name),
+        usage=None,
+        count=lambda: None,
+        interim=True,
+        is_stock=False,
+    )
 
 
 @pytest.fixture
@@ -18,7 +42,9 @@ def kernels(monkeypatch):
     """The device on which tensors meet the GPU's kernels."""
     if not HAS_GPU:
         gpu = EmulatedGpu()
-        monkeypatch.setattr(eligibility, "target", lambda device: (gpu.device, gpu))
+        monkeypatch.setattr(hardware, "target", lambda device: gpu.device)
+        monkeypatch.setattr(hardware, "launcher", lambda device: gpu)
+        monkeypatch.setattr(lowering, "choose_for", functools.partial(_emulated_choice, gpu))
     _forget()
     yield "cuda" if HAS_GPU else "cpu"
     _forget()

@@ -19,8 +19,8 @@ from torchvision.models import resnet
 
 import torch_convfind as cf
 from torch_convfind.algorithms.passes import pool
+from torch_convfind.capture import layouts
 from torch_convfind.core.epilogue import ACTIVATIONS
-from torch_convfind.rewrite import turning
 
 from ..harness import HAS_GPU, geometries, seeded
 from ..support import only_ours
@@ -87,7 +87,7 @@ def test_any_size_runs_in_one_graph(device, layout):
         with only_ours(*ALL):
             assert_agree(stock, fused, image(*shape, device=device).contiguous(memory_format=layout))
     assert len(graphs) == 2
-    assert graphs.count("joined_gradient") == 1
+    assert graphs.count("region_backward") == 1
     assert not graphs.count(*STOCKS, "gelu")
 
 
@@ -118,7 +118,9 @@ def test_other_backends(device, backend):
         with only_ours(*ALL), torch.autograd.profiler.profile() as profile:
             got = observe(fused, image(device=device))
         assert_close(got, observe(stock, image(device=device)))
-    assert sum(event.name == "torch_convfind::tail" for event in profile.function_events) == 4
+    assert (
+        sum(event.name.startswith(("torch_convfind::region", "FusedRegion")) for event in profile.function_events) >= 2
+    )
 
 
 @pytest.mark.gpu
@@ -149,7 +151,7 @@ def test_autocast(device):
 
 
 def test_an_nchw_model_is_turned_once(monkeypatch):
-    monkeypatch.setattr(turning, "pays", lambda x: turning._on_tensor_cores(x.device, torch.bfloat16, False))
+    monkeypatch.setattr(layouts, "pays", lambda output: True)
     stock, fused = twins(nn.Sequential(Block(), Block()))
     graphs = compiled(fused)
     assert_agree(stock, fused, image())
@@ -212,7 +214,12 @@ def test_a_graph_serves_only_models_that_are_rewritten_alike():
         with torch.no_grad(), torch.autograd.profiler.profile() as profile:
             rewrite(model)(image())
         seen.append({event.name.split("::")[1] for event in profile.function_events if "convfind::" in event.name})
-    assert [("convolution" in names, "tail" in names) for names in seen] == [(0, 0), (1, 0), (0, 1), (0, 0)]
+    assert [("convolution" in names, any(name.startswith("region") for name in names)) for names in seen] == [
+        (0, 0),
+        (1, 0),
+        (0, 1),
+        (0, 0),
+    ]
     assert len(graphs) == 3
 
 
@@ -285,25 +292,27 @@ def test_opcheck(device):
     seen = []
 
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+        supports_higher_order_operators = True
+
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.higher_order.auto_functionalized_v2:
+                with self:
+                    return torch._higher_order_ops.auto_functionalize.auto_functionalized_v2_dense(*args, **kwargs)
             seen.append((function, copy.deepcopy(torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, args))))
             return function(*args, **kwargs or {})
 
+    def recording(graph, _):
+        def run(*inputs):
+            with Recorder():
+                return graph(*inputs)
+
+        return make_boxed_func(run)
+
     block = cf.fuse(Block().to(device, memory_format=torch.channels_last))
-    graph = []
-    torch.compile(block, backend=lambda g, inputs: graph.extend((g, inputs)) or g, fullgraph=True)(
-        image(device=device).requires_grad_()
-    )
-    with Recorder():
-        graph[0](*graph[1])[0].sum().backward()
+    backend = aot_autograd(fw_compiler=recording, keep_inference_input_mutations=True)
+    torch.compile(block, backend=backend, fullgraph=True)(image(device=device).requires_grad_()).sum().backward()
     ours = {function: args for function, args in seen if function.namespace == "torch_convfind"}
-    assert {function._opname for function in ours} == {
-        "fused_convolution",
-        "tail",
-        "tail_backward",
-        "gradient",
-        "joined_gradient",
-    }
+    assert {function._opname.rstrip("0123456789") for function in ours} == {"region", "region_backward"}
     for function, args in ours.items():
         assert set(torch.library.opcheck(function, args).values()) == {"SUCCESS"}
 

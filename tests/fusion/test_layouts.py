@@ -7,8 +7,12 @@ from torch import nn
 from torchvision.models import resnet
 
 import torch_convfind as cf
-from torch_convfind.ops import copies
-from torch_convfind.rewrite import turning
+from torch_convfind.capture import layouts
+from torch_convfind.core.problem import Operand
+from torch_convfind.core.view import View
+from torch_convfind.graph.lowering import loaded
+from torch_convfind.graph.steps import Copy, Value
+from torch_convfind.ops.layout import relaid
 
 from .compare import Block, assert_agree, image, operators_run, twins
 from .test_models import SMALL
@@ -19,13 +23,13 @@ def turns(monkeypatch):
     """Turns on the CPU and in float64 too, and lists the layout changes that a forward makes."""
     made = []
 
-    def relaid(tensor, channels_last):
-        result = copies.relaid(tensor, channels_last)
+    def noting(tensor, channels_last):
+        result = relaid(tensor, channels_last)
         made.extend([channels_last] * (result is not tensor))
         return result
 
-    monkeypatch.setattr(turning, "pays", lambda x: True)
-    monkeypatch.setattr(turning, "relaid", relaid)
+    monkeypatch.setattr(layouts, "pays", lambda output: True)
+    monkeypatch.setattr(layouts._RELAID, "function", noting)
     return made
 
 
@@ -33,7 +37,7 @@ def test_a_resnet_turns_once_on_the_way_in_and_once_on_the_way_out(device, turns
     body = resnet.ResNet(resnet.BasicBlock, [2, 1, 1, 1])
     stock, fused = twins(nn.Sequential(*list(body.children())[:6]).to(device, torch.float64))
     assert_agree(stock, fused, image(2, 3, 36, 36, device=device))
-    if device == "cpu":  # on a GPU, float64 convolutions always give NCHW, so each site turns again
+    if device == "cpu":  # on a GPU, float64 convolutions always give NCHW, so each region turns again
         assert turns == [True, False]
         assert {row.problem.x.layout for row in cf.report() if row.problem.x.shape == (2, 64, 9, 9)} == {
             "channels_last"
@@ -54,7 +58,7 @@ def test_models_agree(device, name, turns):
 
 
 class Doubling(nn.Module):
-    """Cannot be traced, needs stock's strides, and changes its input in place."""
+    """Needs stock's strides, and changes its input in place."""
 
     def forward(self, x):
         with torch.enable_grad():
@@ -148,18 +152,13 @@ def test_second_derivatives_under_autocast(device):
     assert (ours - exact).norm() < 0.25 * exact.norm()
 
 
-def test_our_kernels_transpose_and_cast_exactly(kernels):
+def test_our_kernels_transpose_exactly(kernels):
     x = torch.randn(3, 24, 5, 8, device=kernels)
-    nhwc = copies.relaid(x, channels_last=True)
+    assert "copy_" not in operators_run(lambda: relaid(relaid(x, True), False))
+    nhwc = relaid(x, channels_last=True)
     assert nhwc.is_contiguous(memory_format=torch.channels_last)
     assert torch.equal(nhwc, x)
-    assert torch.equal(copies.relaid(nhwc, channels_last=False).view(-1), x.view(-1))
-    for w, channels_last in ((x, False), (nhwc, False), (x, True), (x[..., ::2], False)):
-        copy = copies.WeightCopy(w, torch.bfloat16, channels_last)
-        narrow = copy.of(w)
-        assert torch.equal(narrow, w.bfloat16())
-        assert narrow.is_contiguous() != (channels_last or w is nhwc)
-        torch.testing.assert_close(copy.gradient(narrow), w.bfloat16().float(), rtol=0, atol=0, check_stride=True)
+    assert torch.equal(relaid(nhwc, channels_last=False).view(-1), x.view(-1))
 
 
 @pytest.mark.parametrize("shape", [(5, 3, 7, 7), (3, 300, 3, 3), (2, 130, 1, 11), (2, 5, 31, 31)])
@@ -167,7 +166,7 @@ def test_our_kernels_transpose_and_cast_exactly(kernels):
 def test_one_kernel_turns_and_casts_a_weight(kernels, shape, types):
     own, narrow = (getattr(torch, name) for name in types)
     w = torch.randn(shape, device=kernels).to(own)
-    copy, expected = copies.WeightCopy(w, narrow, True), w.to(narrow, memory_format=torch.channels_last)
-    assert "copy_" not in operators_run(lambda: copy.gradient(copy.of(w)))
-    torch.testing.assert_close(copy.of(w), expected, rtol=0, atol=0, check_stride=True)
-    torch.testing.assert_close(copy.gradient(expected), w.to(narrow).to(own), rtol=0, atol=0, check_stride=True)
+    expected = w.to(narrow, memory_format=torch.channels_last)
+    for source, wanted in ((w, expected), (expected, w.to(narrow).to(own))):
+        copy = Copy(Value.of(source).operand, Operand(View(shape, wanted.stride()), wanted.dtype), is_weight=True)
+        torch.testing.assert_close(loaded(copy, w.device).run(source)[0], wanted, rtol=0, atol=0, check_stride=True)

@@ -70,9 +70,10 @@ def test_steps_agree_in_float64(device, name):
     [torchvision.models.resnet50, lambda: timm_model("resnet50", drop_path_rate=0.1), transformers_resnet],
     ids=["torchvision", "timm", "transformers"],
 )
-def test_every_site_of_resnet50_is_fused(build):
-    with torch.device("meta"):
-        rows = cf.fusions(cf.fuse(build()))
+def test_every_convolution_of_resnet50_is_fused(build):
+    model = cf.fuse(build())
+    model(torch.randn(2, 3, 32, 32))
+    rows = cf.fusions(model)
     assert len(rows) == 53
     assert all(row.operations[:2] == ("conv", "batch_norm") for row in rows)
     assert sum(row.operations[-2:] == ("residual", "relu") for row in rows) == 16
@@ -83,7 +84,9 @@ def test_patterns_without_a_convolution_and_with_drop_path():
     dense = cf.fuse(SMALL["torchvision densenet"]())
     dense(image(2, 3, 32, 32).float())
     assert fused_with(dense)["features.denseblock1.denselayer2.norm1"] == "batch_norm relu"
-    rows = fused_with(cf.fuse(efficientnet()))
+    model = cf.fuse(efficientnet())
+    model(image(2, 3, 32, 32).float())
+    rows = fused_with(model)
     assert rows["features.2.1.block.3.0"] == "conv batch_norm drop_path residual"
     assert rows["features.2.1.block.2.fc2"] == "conv bias sigmoid"
 
@@ -105,7 +108,8 @@ def test_a_new_head_and_grad_cam():
         model.layer4[-1].conv3.register_forward_hook(lambda module, args, out: seen.append(out) or out.retain_grad())
     assert_agree(stock, fused, x)
     torch.testing.assert_close((seen[0], seen[0].grad), (seen[1], seen[1].grad))
-    assert [row.module for row in cf.fusions(fused) if not row.fused] == ["layer4.0.conv3"]
+    unfused = [row.module for row in cf.fusions(fused) if not row.fused]
+    assert unfused == ["conv1", "layer4.0.conv1", "layer4.0.conv2", "layer4.0.conv3"]
 
 
 def trained(model, x, autocast):

@@ -146,7 +146,7 @@ def test_conv_bn_act_module_behaves_as_batch_norm(device, options, layout):
 
 def test_conv_bn_act_module_honours_hooks():
     fused, seen = cf.nn.ConvBNAct2d(4, 4, 1, dtype=torch.float64), []
-    assert cf.fusions(cf.fuse(fused))[0].fused
+    assert cf.fusions(fused)[0].fused
     fused.bn.register_forward_hook(lambda *_: seen.append(1))
     fused(image())
     assert seen == [1]

@@ -7,21 +7,37 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch_convfind as cf
 from torch_convfind.algorithms.passes import batchnorm
 from torch_convfind.algorithms.passes.tail import Norm, Pool, Slope, Tail
 from torch_convfind.algorithms.passes.turn_filters import turn_filters
 from torch_convfind.core.device import H100
 from torch_convfind.core.epilogue import ACTIVATIONS, Op
 from torch_convfind.core.view import View
-from torch_convfind.ops import tail as ops
+from torch_convfind.graph import operators
+from torch_convfind.graph.forward import POINTWISE
+from torch_convfind.graph.lowering import loaded
+from torch_convfind.graph.steps import Pass, Value
 from torch_convfind.ops.activations import parse_activation
-from torch_convfind.ops.norm import BatchNorm
-from torch_convfind.ops.routes import ThroughPasses
+from torch_convfind.ops.region import Fused, Region
 from torch_convfind.runtime import compiler, source
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 NAMES = [name if name != "clamp" else "relu6" for name in ACTIVATIONS]
 on_gpu = pytest.mark.gpu
+
+
+def through_passes(x, *calls):
+    """Each call is an operator, with its operands after the image."""
+    tensors, nodes = [x], []
+    for op, *operands in calls:
+        numbers = [None if one is None else len(tensors) + place for place, one in enumerate(operands)]
+        nodes.append(operators.Node(op, (nodes[-1].output if nodes else 0, *numbers), -1 - len(nodes)))
+        tensors += operands
+    region = Region(operators.Graph.of(nodes))
+    out = region(*(tensors[number] for number in region.graph.inputs))
+    assert isinstance(region.latest, Fused)
+    return out
 
 
 def check(device, shape, dtype=FP32, nhwc=True, activation="relu", norm="train", residual=False, **options):
@@ -57,28 +73,17 @@ def check(device, shape, dtype=FP32, nhwc=True, activation="relu", norm="train",
 
     batches = torch.tensor(3, device=device)
     given = {name: tensor.requires_grad_() for name, tensor in leaves.items()}
-    operands = {
-        *given,
-        *["factors"] * (factors is not None),
-        *["mean", "variance"] * bool(norm),
-        *["batches"] * (norm == "train"),
-    }
-    stock_norm = norm and BatchNorm(
-        *running, given.get("gamma"), given.get("beta"), norm == "train", 0.25, 1e-3, batches
-    )
-    slope = ops.slope_for(op, residual, x.device)
-    tail = Tail(
-        view,
-        dtype,
-        out_dtype,
-        frozenset(operands),
-        op,
-        norm and Norm(1e-3, norm_dtype, norm == "train", 0.25),
-        pool,
-        slope,
-    )
-    route = ThroughPasses(None, (), None, ops.Passes(tail, x.device), None if factors is None else lambda ones: factors)
-    out, _ = route(x, None, given.get("bias"), stock_norm, given.get("residual"), False)
+    if norm:
+        first = operators.BatchNorm(norm == "train", 0.25, 1e-3, frozen=out_dtype != dtype)
+        calls = [(first, *running, given.get("gamma"), given.get("beta"), batches if norm == "train" else None)]
+    else:  # a bias belongs to a convolution, and this one copies its input
+        ones = torch.ones(shape[1], 1, 1, 1, dtype=dtype, device=device)
+        calls = [(operators.Conv(POINTWISE._replace(groups=shape[1])), ones, given["bias"])]
+    calls += [(operators.Scale(), factors)] if factors is not None else []
+    calls += [(operators.Add(), given["residual"])] if residual else []
+    calls += [(operators.Activation(op),)] if op.kind != "identity" else []
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), cf.using("direct"):
+        out = through_passes(x, *calls, *[(operators.MaxPool(pool),)] * bool(pool))
 
     # Where z is within rounding of a corner, either slope is right, so no gradient is sent there.
     grad = draw(out.shape, out_dtype)
@@ -86,7 +91,7 @@ def check(device, shape, dtype=FP32, nhwc=True, activation="relu", norm="train",
         grad *= (z.detach()[..., None] - z.new_tensor([0, 6, 3, -3])).abs().amin(-1) > 1e-3
     got = torch.autograd.grad(out, list(leaves.values()), grad, create_graph=options.get("create_graph", False))
     wanted = torch.autograd.grad(expected, list(exact.values()), grad.double())
-    assert (out.dtype, out.stride()) == (out_dtype, pool.output_view(view).strides if pool else view.strides)
+    assert Value.of(out).is_like(pool.output_view(view) if pool else view, out_dtype)
     assert int(batches) == 3 + (norm == "train")
     names = ["out", *leaves, "running_mean", "running_var"]
     for name, ours, theirs in zip(names, (out, *got, *running), (expected, *wanted, *exact_running), strict=True):
@@ -175,7 +180,7 @@ def test_a_nan_survives_relu_and_the_pool(kernels):
     x = torch.randn(2, 11, 14, 16, device=kernels).bfloat16().permute(0, 3, 1, 2)
     x[1, 3, 4, 4] = torch.nan
     tail = Tail(View(tuple(x.shape), x.stride()), BF16, BF16, activation=Op("relu"), pool=Pool(3, 2, 1))
-    (out,) = ops.Passes(tail, x.device).forward(x)
+    (out,) = loaded(Pass(tail), x.device).run(x, *[None] * (len(Pass.inputs) - 1))
     torch.testing.assert_close(out, F.max_pool2d(x.relu(), 3, 2, 1), equal_nan=True)
     assert out.isnan().any()
 

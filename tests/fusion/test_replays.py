@@ -1,4 +1,4 @@
-"""A fused operator's later calls replay the plans of its first, and nothing but their host time may differ."""
+"""A region's later calls replay the program of its first, and nothing but their host time may differ."""
 
 import pytest
 import torch

@@ -242,8 +242,8 @@ def test_a_first_layer_starts_compiling_for_later_ones_and_for_backward(monkeypa
         ((2, 4, 4, 4), (2, 6, 8, 8)),
         ((2, 6, 8, 8), (2, 6, 8, 8)),
     ]
-    foresight.look_ahead(first, (torch.zeros(1), layers[0].weight), H100, Policy())
+    foresight.look_ahead(first, (False, True), H100, Policy())
     assert not queued
-    foresight.look_ahead(first, (torch.zeros(1), layers[0].weight), H100, Policy((), Tuning()))
+    foresight.look_ahead(first, (False, True), H100, Policy((), Tuning()))
     for kernel, soon in (("direct_bwd_data", True), ("direct_fwd", True), ("direct_bwd_weights", False)):
         assert {is_soon for source, is_soon in queued if kernel in source} == {soon}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,20 +37,15 @@ def convolve(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor
     return result if bias is None else result.add_(bias.view(-1, *[1] * problem.rank))
 
 
-def gradients(geometry: Geometry, wanted: tuple[bool, bool, bool]) -> Callable[..., Sequence[Any]]:
-    """From y, x and w to the gradients of x, w and the bias. One call saves host time and shares layout changes."""
-    wants_x, wants_w, wants_bias = wanted
-    options = (*geometry, wanted)
-
-    def call(y: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> Sequence[Any]:
-        outer, this_thread.in_solver = this_thread.in_solver, True
-        try:
-            grad_x, grad_w, grad_bias = convolution_backward(y, x, w, y.shape[1:2] if wants_bias else None, *options)
-        finally:
-            this_thread.in_solver = outer
-        return grad_x if wants_x else None, grad_w if wants_w else None, grad_bias if wants_bias else None
-
-    return call
+def gradients(
+    y: torch.Tensor, x: torch.Tensor, w: torch.Tensor, geometry: Geometry, wanted: tuple[bool, bool, bool]
+) -> Sequence[Any]:
+    """Of x, w and the bias, by stock even under `enable()`."""
+    outer, this_thread.in_solver = this_thread.in_solver, True
+    try:
+        return convolution_backward(y, x, w, y.shape[1:2] if wanted[2] else None, *geometry, wanted)
+    finally:
+        this_thread.in_solver = outer
 
 
 def _unfused(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor:

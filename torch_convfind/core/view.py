@@ -48,7 +48,7 @@ class View(NamedTuple):
     @property
     def is_channels_last(self) -> bool:
         """Dense with channels innermost. With one channel or one pixel a view is contiguous as well."""
-        return self.significant_strides == View.dense(self.shape, True).significant_strides
+        return len(self.shape) > 1 and self.significant_strides == View.dense(self.shape, True).significant_strides
 
     @property
     def layout(self) -> str:

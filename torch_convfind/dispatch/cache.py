@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,7 @@ from ..core.policy import Policy
 from ..core.problem import Direction, Geometry, Problem
 from ..core.solver import STOCK
 from ..runtime.driver import describe_device
-from ..runtime.executable import signer, this_thread
-from ..runtime.tape import InPython
+from ..runtime.executable import signer
 from . import choosing, foresight, reporting
 from .describe import describe
 from .reporting import Usage
@@ -26,39 +25,22 @@ _MOST_CHOICES = 8192
 class Choice:
     """The solver for one kind of call."""
 
-    __slots__ = ("_run", "_usage", "backward", "interim", "is_stock", "narrowing", "problem", "shortcut", "verdict")
+    __slots__ = ("executable", "interim", "is_stock", "problem", "usage", "verdict")
 
     def __init__(self, decision: choosing.Decision, where: torch.device, usage: Usage) -> None:
         candidate, self.verdict, self.interim = decision
         self.problem, self.is_stock = candidate.problem, self.verdict.solver == STOCK
-        self._run, self._usage = candidate.load(where).run, usage
-        # What ops/ keeps for a forward choice: a `Shortcut`, a `Narrowing`, and the `Replays` of its gradients.
-        self.shortcut: Any = None
-        self.narrowing: Any = None
-        self.backward: Any = None
+        self.executable, self.usage = candidate.load(where), usage
 
     def count(self) -> None:
-        usage = self._usage
+        usage = self.usage
         usage.calls += 1
         usage.last = self.verdict
 
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         """The outputs, in the order of `Problem.outputs`."""
         self.count()
-        if this_thread.tape is not None and not this_thread.in_solver:
-            this_thread.tape.choices.append(self)
-        return self._run(*inputs)
-
-
-def run_together(choices: Sequence[Choice], function: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
-    """Calls a function that does the work of these choices' plans. Some of its outputs may be None."""
-    for choice in choices:
-        choice.count()
-    outputs = function(*inputs)
-    if this_thread.tape is not None and not this_thread.in_solver:
-        this_thread.tape.choices += choices
-        this_thread.tape.note(InPython(function), inputs, outputs)
-    return outputs
+        return self.executable.run(*inputs)
 
 
 class _Waiting(Choice):
@@ -72,7 +54,7 @@ class _Waiting(Choice):
 
     def count(self) -> None:
         super().count()
-        if self._usage.calls + 1 >= self._due:
+        if self.usage.calls + 1 >= self._due:
             self._expire()
 
 
@@ -105,41 +87,46 @@ def choose(
     if tensors is None:  # sparse, nested, batched and opaque tensors have no strides or address
         return None
     problem = describe(direction, geometry, epilogue, inputs, like, prologue)
-    return _miss(problem, inputs, scope, key) if problem else None
+    if problem is None:
+        return None
+    learns = [tensor.requires_grad and not torch.is_inference_mode_enabled() for tensor in inputs[:2]]
+    foresee(problem, learns, inputs[0].device, scope)
+    return _miss(problem, inputs[0].device, scope, key)
 
 
-def choose_narrowed(geometry: Geometry, epilogue: Ops, inputs: Sequence[torch.Tensor], scope: Scope) -> Choice | None:
-    """The forward choice for these inputs once the others have been cast to the type of the first."""
-    tensors = call_signature(*inputs)
-    key = (geometry, tensors)
-    if (choice := scope.choices.get(key)) is not None or tensors is None:
-        return choice
-    x, *parameters = inputs
-    inputs = (x, *(torch.empty_like(one, dtype=x.dtype).requires_grad_(one.requires_grad) for one in parameters))
-    problem = describe("fwd", geometry, epilogue, inputs, None)
-    return _miss(problem, inputs, scope, key) if problem else None
+def key_of(problem: Problem, where: torch.device) -> Hashable:
+    """Where `choose_for` keeps its choice in `Scope.choices`."""
+    return problem, where, call_signature()
 
 
-def _miss(problem: Problem, inputs: Sequence[torch.Tensor], scope: Scope, key: object) -> Choice:
-    where, session = inputs[0].device, scope.session
+def choose_for(problem: Problem, where: torch.device, scope: Scope) -> Choice:
+    """The choice for a problem that was planned ahead of its tensors."""
+    key = key_of(problem, where)
+    return scope.choices.get(key) or _miss(problem, where, scope, key)
+
+
+def foresee(problem: Problem, learns: Sequence[bool], where: torch.device, scope: Scope) -> None:
+    """Starts compiling for what will follow a forward problem. `learns` says which of x and w want a gradient."""
+    if where.type == "cuda" and problem.direction == "fwd" and not choosing.is_deterministic():
+        with state.lock:
+            search = choosing.will_search(scope.session, reporting.usage_of(problem).calls + 1)
+            policy = scope.policy if search else Policy(scope.policy.selections)
+            foresight.look_ahead(problem, learns, describe_device(where), policy)
+
+
+def _miss(problem: Problem, where: torch.device, scope: Scope, key: object) -> Choice:
+    session = scope.session
     with state.lock:
         usage = reporting.usage_of(problem)
         search = choosing.will_search(session, usage.calls + 1)
-        if not choosing.is_deterministic():
-            policy = scope.policy if search else Policy(scope.policy.selections)
-            foresight.look_ahead(problem, inputs, describe_device(where), policy)
         decision = choosing.decide(problem, where, scope, search)
         if session and usage.calls + 1 < session.min_calls:
             choice: Choice = _Waiting(decision, where, usage, session.min_calls, lambda: scope.choices.pop(key, None))
         else:
             choice = Choice(decision, where, usage)
-    remember(choice, scope, key, where)
-    return choice
-
-
-def remember(choice: Choice, scope: Scope, key: object, where: torch.device) -> None:
     if not choosing.is_capturing(where):  # a choice made then may be a stopgap
         if len(scope.choices) >= _MOST_CHOICES:
             scope.choices.clear()
             state.generation += 1
         scope.choices[key] = choice
+    return choice

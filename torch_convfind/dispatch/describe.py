@@ -20,7 +20,7 @@ from ..core.problem import (
 from ..core.view import View
 
 
-def _is_channels_last_in_stock(x: torch.Tensor, w: torch.Tensor, geometry: Geometry) -> bool:
+def is_channels_last_in_stock(x: torch.Tensor, w: torch.Tensor, geometry: Geometry) -> bool:
     """The layout of stock's output and gradients, which depends on the backend that it would pick."""
     x, w = x.detach(), w.detach()
     backend = torch._C._select_conv_backend(x, w, None, *geometry, None)
@@ -53,7 +53,7 @@ def describe(
     try:
         shapes = {"x": x.shape, "w": w.shape, "y": geometry.output_shape(x.shape, w.shape)}
         views = {name: View(tuple(tensor.shape), tensor.stride()) for name, tensor in operands.items()}
-        views[output] = View.dense(shapes[output], _is_channels_last_in_stock(x, w, geometry))
+        views[output] = View.dense(shapes[output], is_channels_last_in_stock(x, w, geometry))
         aligned = not any(tensor.data_ptr() % VECTOR_BYTES for tensor in inputs)
         tf32 = first.is_cuda and first.dtype == torch.float32 and tf32_allowed()
         x_view, w_view, y_view = (views[name] for name in "xwy")

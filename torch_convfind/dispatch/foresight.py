@@ -11,9 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
-from ..algorithms.adapters.relayed import without_relay
 from ..core.bounded import BoundedDict
 from ..core.device import Device
 from ..core.policy import Policy
@@ -75,10 +72,10 @@ def next_layers(problem: Problem) -> Iterator[Problem]:
             return
 
 
-def gradients(problem: Problem, inputs: Sequence[torch.Tensor]) -> Iterator[Problem]:
-    """What a backward pass will ask for. Under fusion, only a request for statistics shows that it is training."""
-    for direction, operand in zip(DIRECTIONS[1:], inputs, strict=False):
-        if problem.has("statistics") or (operand.requires_grad and not torch.is_inference_mode_enabled()):
+def gradients(problem: Problem, learns: Sequence[bool]) -> Iterator[Problem]:
+    """What a backward pass will ask for."""
+    for direction, is_wanted in zip(DIRECTIONS[1:], learns, strict=True):
+        if is_wanted:
             with contextlib.suppress(ValueError):  # a strided operand's gradient has another layout
                 yield replace(problem, direction=direction, epilogue=())
 
@@ -97,14 +94,16 @@ def compile_ahead(problems: Iterable[Problem], device: Device, policy: Policy, s
         compiler.compile_ahead((text for candidate in candidates for text in candidate.sources), device.arch, soon)
 
 
-def look_ahead(problem: Problem, inputs: Sequence[torch.Tensor], device: Device, policy: Policy) -> None:
-    if problem.direction != "fwd" or device.type != "cuda":
-        return
+def is_new(problem: Problem, device: Device, policy: Policy) -> bool:
+    """If not, it has been tuned here before, and its kernels are on disk."""
     record = None if policy.tuning and policy.tuning.force else store.load(problem, device)
-    if not (record and record.is_local):  # or else this model has been here before, and its kernels are on disk
-        problem = without_relay(problem)
+    return not (record and record.is_local)
+
+
+def look_ahead(problem: Problem, learns: Sequence[bool], device: Device, policy: Policy) -> None:
+    if is_new(problem, device, policy):
         compile_ahead(next_layers(problem), device, policy)
-        compile_ahead(gradients(problem, inputs), device, policy, soon=False)
+        compile_ahead(gradients(problem, learns), device, policy, soon=False)
 
 
 def stop() -> None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..ops.functional import conv2d
-from ..ops.modules import padded
+from ..ops.functional import conv2d, padded
 
 
 class Conv2d(torch.nn.Conv2d):

@@ -6,12 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as torch_module
 
 from ..ops.activations import Activation, parse_activation
-from ..ops.call import NO_EXTRAS, Unfit
-from ..ops.functional import add_and_activate, conv_bias_act
-from ..ops.modules import has_global_hooks, is_hooked, padded, run_modules
+from ..ops.functional import padded
+from ..ops.fused import Convolution, Norm, add_and_activate, conv_bias_act, run
 from .conv import Conv2d
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in HOOKS]
+
+
+def _is_plain(module: torch.nn.Module, cls: type) -> bool:
+    """Whether calling it does only what this class does."""
+    is_hooked = any(getattr(module, name) for name in HOOKS) or any(GLOBAL_HOOKS)
+    is_changed = module._compiled_call_impl or "forward" in module.__dict__ or "_conv_forward" in module.__dict__
+    return type(module) is cls and not (is_hooked or is_changed)
 
 
 class ConvBiasAct2d(Conv2d):
@@ -64,16 +74,13 @@ class ConvBNAct2d(torch.nn.Module):
 
     @property
     def is_fused(self) -> bool:
-        conv, bn = self._modules["conv"], self._modules["bn"]
-        stock = type(conv) is Conv2d and type(bn) is torch.nn.BatchNorm2d
-        return stock and not (is_hooked(conv) or is_hooked(bn) or has_global_hooks())
+        return _is_plain(self.conv, Conv2d) and _is_plain(self.bn, torch.nn.BatchNorm2d)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.is_fused:
-            try:
-                return run_modules(input, self.conv, self.bn, False, residual, self.activation, NO_EXTRAS)[0]
-            except Unfit:
-                pass
+        if self.is_fused and isinstance(input, Tensor) and input.dim() == 4:
+            conv, (input, padding) = self.conv, padded(self.conv, input)
+            operands = Convolution(conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups)
+            return run(input, operands, Norm.of(self.bn), residual, self.activation)
         return add_and_activate(self.bn(self.conv(input)), residual, self.activation)
 
     def extra_repr(self) -> str:

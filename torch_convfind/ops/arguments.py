@@ -17,7 +17,7 @@ Ints = int | Sequence[int]
 
 def _per_axis(value: Any, rank: int) -> tuple[int, ...] | None:
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if len(values) not in (1, rank) or any(type(one) is not int for one in values):
+    if len(values) not in (1, rank) or any(type(one) is not int or one >= 1 << 62 for one in values):
         return None
     return values * (rank // len(values))
 

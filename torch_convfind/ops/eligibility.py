@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
-from ..core.device import Device
 from ..dispatch.cache import PRECISION, SETTINGS
-from ..runtime import compiler, driver
-from ..runtime.executable import signer
+from ..runtime.executable import signature, signer
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _dispatch_modes, _tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
@@ -20,11 +19,18 @@ _transforming = torch._C._are_functorch_transforms_active
 saving_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
 
 
+def has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is to see each call. That of `torch.set_default_device` changes none of ours."""
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+
+
 def is_ordinary(*tensors: object) -> bool:
     """False for subclasses, and under transforms, modes and tracers: all of those know only the aten operator."""
     for tensor in tensors:
         if type(tensor) not in _PLAIN:
             return False
+    if torch._C._len_torch_function_stack() and has_function_mode():
+        return False
     if torch.compiler.is_dynamo_compiling():
         # An exported program gets the standard operators. In torch 2.11, `is_exporting()` traces to True here too.
         return not (torch.compiler._is_exporting_flag or _transforming()) and all(map(_has_solvers, tensors))
@@ -36,6 +42,8 @@ whole_call = signer(
         *SETTINGS,
         *((ask, (), 0) for ask in (_dispatch_modes, _transforming, _tracing, torch.is_grad_enabled)),
         (getattr, (forward_ad, "_current_level"), 0),
+        (torch._C._is_torch_function_mode_enabled, (), 1),
+        (has_function_mode, (), 0),
         (torch._C._is_any_autocast_enabled, (), 4),
         *(
             (ask, (kind,), 0)
@@ -61,14 +69,11 @@ def is_plain_backward(grad: Tensor) -> bool:
     return not torch.is_grad_enabled() and is_ordinary(grad) and torch._C._has_storage(grad)
 
 
-@functools.cache
-def lacks_passes(device: torch.device) -> str | None:
-    """Why the streaming passes cannot run on this device, if they cannot."""
-    if device.type == "cuda":
-        return compiler.unavailable(driver.describe_device(device))
-    return None if device.type == "cpu" else f"the tensors are on {device.type}"
+def is_readable(*tensors: Tensor) -> bool:
+    """False if a tensor has no memory, as a zero tensor, or its memory holds the values negated."""
+    return signature(*tensors) is not None and not any(map(Tensor.is_neg, tensors))
 
 
-def target(device: torch.device) -> tuple[Device, driver.Gpu | None]:
-    """What to plan the passes for, and what launches them."""
-    return driver.describe_device(device), driver.gpu(device.index) if device.type == "cuda" else None
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None

@@ -1,29 +1,23 @@
-"""The convolutions of torch.nn.functional, and the fused one, through the Find cache.
+"""The convolutions of torch.nn.functional, through the Find cache.
 
 Whatever is not plainly ours to compute goes to torch's own function, which runs it or raises as it always does.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..core.epilogue import ACTIVATIONS, BIAS, Op
 from ..core.problem import Geometry
-from ..dispatch.cache import Choice, choose, choose_narrowed, remember
 from ..dispatch.scope import Scope, state
-from . import fused, library
-from .activations import Activation, parse_activation
+from . import library, tracers
 from .arguments import Ints, autocast, geometry_of, with_named_padding
-from .autograd import run
-from .call import Unfit, autocast_dtype_for
+from .convolution import layer_for, layers
 from .eligibility import is_ordinary, whole_call
-from .narrowing import Narrowing
 from .tracers import only_inlined
 
 
@@ -41,56 +35,60 @@ def try_convolve(
     transposed: bool = False,
 ) -> Tensor | None:
     """The result, or None to leave the call to stock."""
-    inputs: Sequence[Tensor] = (input, weight) if bias is None else (input, weight, bias)
-    choice, unbatched = None, False
     if not (compiling := is_dynamo_compiling()):
-        scope, kind = state.scope, -rank if transposed else rank
-        key = whole_call(input, weight, bias, kind, stride, padding, dilation, groups, output_padding)
-        choice = scope.choices.get(key)
+        key = whole_call(
+            input, weight, bias, -rank if transposed else rank, stride, padding, dilation, groups, output_padding
+        )
+        if layer := layers.get(key):
+            return layer.run(state.scope, input, weight, bias)
+    elif tracers.is_fusing():
+        return None
 
-    if choice is None:
-        if not is_ordinary(*inputs):
+    parameters = (weight,) if bias is None else (weight, bias)
+    if not is_ordinary(input, *parameters):
+        return None
+    named = isinstance(padding, str) and not transposed
+    geometry = geometry_of(rank, stride, 0 if named else padding, dilation, transposed, output_padding, groups)
+    unbatched = (dimensions := input.dim()) == rank + 1
+    if geometry is None or weight.dim() != rank + 2 or dimensions + unbatched != rank + 2:
+        return None
+    x = input.unsqueeze(0) if unbatched else input
+    if named:
+        x, geometry = with_named_padding(x, weight, padding, geometry)
+        if geometry is None:
             return None
-        named = isinstance(padding, str) and not transposed
-        geometry = geometry_of(rank, stride, 0 if named else padding, dilation, transposed, output_padding, groups)
-        unbatched = (dimensions := input.dim()) == rank + 1
-        if geometry is None or weight.dim() != rank + 2 or dimensions + unbatched != rank + 2:
-            return None
-        x = input.unsqueeze(0) if unbatched else input
-        if named:
-            x, geometry = with_named_padding(x, weight, padding, geometry)
-            if geometry is None:
-                return None
-        if compiling:
-            x, weight, *rest = autocast(x, *inputs[1:])
-            y = library.convolution(x, weight, rest[0] if rest else None, *geometry)
-            return y.squeeze(0) if unbatched else y
-        given, (choice, inputs) = inputs, _choose(geometry, (x, *inputs[1:]), scope)
-        if choice is None:
-            return None
-        if key and not choice.interim and all(map(operator.is_, inputs, given)):
-            remember(choice, scope, key, x.device)
-
-    if (output := choice.shortcut and choice.shortcut.convolve(scope, *inputs)) is None:
-        output = run(choice, scope, inputs)
+    (x,) = autocast(x)
+    if compiling:
+        weight, *rest = autocast(*parameters)
+        output = library.convolution(x, weight, rest[0] if rest else None, *geometry)
+    elif layer := layer_for(x, weight, bias, geometry):
+        if key and x is input:
+            layers[key] = layer
+        output = layer.run(state.scope, x, weight, bias)
+    else:
+        return None
     return output.squeeze(0) if unbatched else output
 
 
-def _choose(geometry: Geometry, inputs: Sequence[Tensor], scope: Scope) -> tuple[Choice | None, Sequence[Tensor]]:
-    """The forward choice, and the inputs with those of autocast's casts that it does not make itself."""
-    x, dtype = inputs[0], autocast_dtype_for(inputs[0])
-    epilogue = (BIAS,) if len(inputs) == 3 else ()
-    if dtype and inputs[1].dtype is inputs[-1].dtype is torch.float32 and dtype.itemsize == 2:
-        if x.dtype is not dtype:
-            inputs = (*autocast(x), *inputs[1:])
-            if inputs[0].dtype is not dtype:
-                return None, inputs
-        choice = choose_narrowed(geometry, epilogue, inputs, scope)
-        if choice and not choice.narrowing:
-            choice.narrowing = Narrowing(choice, inputs[1:])
-    else:
-        choice = choose("fwd", geometry, epilogue, inputs := autocast(*inputs) if dtype else inputs, None, scope)
-    return choice, inputs
+def convolve(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry, scope: Scope | None = None) -> Tensor:
+    """`torch.convolution`, through the Find cache if the operands allow it."""
+    if is_ordinary(x, w, *[bias] * (bias is not None)):
+        (x,) = autocast(x)
+        if layer := layer_for(x, w, bias, geometry):
+            return layer.run(scope or state.scope, x, w, bias)
+    stride, padding, dilation, transposed, output_padding, groups = geometry
+    if transposed:
+        return getattr(torch, f"conv_transpose{len(stride)}d")(
+            x, w, bias, stride, padding, output_padding, groups, dilation
+        )
+    return getattr(torch, f"conv{len(stride)}d")(x, w, bias, stride, padding, dilation, groups)
+
+
+def padded(conv: Any, input: Tensor) -> tuple[Tensor, Any]:
+    """The input with a module's padding applied unless that is zeros, and the padding left to the convolution."""
+    if conv.padding_mode == "zeros":
+        return input, conv.padding
+    return F.pad(input, conv._reversed_padding_repeated_twice, mode=conv.padding_mode), 0
 
 
 def _plain(rank: int) -> Any:
@@ -140,37 +138,3 @@ def _named_after(stock: Any, function: Any) -> Any:
 
 conv1d, conv2d, conv3d = map(_plain, (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3))
-
-
-def conv_bias_act(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    *,
-    activation: Activation = "relu",
-    residual: Tensor | None = None,
-) -> Tensor:
-    """`activation(conv(input, weight, bias) + residual)`, differentiable, in one to three dimensions.
-
-    `activation` is a name such as "relu", "relu6", "gelu_tanh" or "identity", or the `torch.nn` module.
-    """
-    op, conv = parse_activation(activation), (weight, bias, stride, padding, dilation, groups)
-    try:
-        return fused.run(input, conv, None, residual, op)[0]
-    except Unfit:
-        pass
-    return add_and_activate(convolution_for(weight)(input, *conv), residual, op)
-
-
-def convolution_for(weight: Tensor) -> Any:
-    rank = weight.dim() - 2 if isinstance(weight, Tensor) else 2
-    return conv1d if rank == 1 else conv3d if rank == 3 else conv2d
-
-
-def add_and_activate(value: Tensor, residual: Tensor | None, activation: Op) -> Tensor:
-    """The end of a fused operator, by stock operators."""
-    return ACTIVATIONS[activation.kind](value if residual is None else value + residual, *activation.args)

@@ -1,131 +1,191 @@
-"""Runs convolution, BatchNorm, drop-path, residual, activation and max-pool in as few kernels as the call allows.
-
-The first call of each kind is checked and given a route. Later ones cost a dictionary lookup.
-"""
+"""The fused functions. Each call is a small graph for the planner."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import SymInt, Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_map_only
 
-from ..algorithms.passes import pool as pooling
-from ..algorithms.passes import walk
-from ..algorithms.passes.tail import Tail
-from ..core.epilogue import Op
+from ..algorithms.passes.tail import IDENTITY
+from ..core.epilogue import ACTIVATIONS, Op
 from ..core.problem import Geometry
-from ..core.view import View
-from ..dispatch.scope import state
-from ..runtime.executable import signature
-from . import deferral, expansion, relay, traced
-from .call import NO_EXTRAS, NOT_PLAIN, Call, Conv, Extras, Unfit, autocast_dtype_for, prepared
-from .copies import WeightCopy
-from .eligibility import is_ordinary, whole_call
-from .norm import BatchNorm
-from .routes import InEpilogue, Route, ThroughPasses, choose_forward
-from .tail import Passes
+from ..graph import operators
+from ..graph.operators import Graph, Node, Operator, averaged_batch_norm
+from . import functional, tracers
+from .activations import Activation, parse_activation
+from .arguments import Ints, geometry_of, with_named_padding
+from .compiled import CompiledRegion
+from .eligibility import is_ordinary
 from .tracers import only_inlined
 
-_MOST_ROUTES = 4096
-_NO_CONV = (None,) * 6
+
+class Convolution(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    stride: Ints
+    padding: Ints | str
+    dilation: Ints
+    groups: int
 
 
-class _Known(NamedTuple):
-    """How one kind of call runs."""
+class Norm(NamedTuple):
+    """The arguments of `F.batch_norm`, and a module's counter of batches."""
 
-    route: Route
-    pools_apart: bool  # the route leaves the max-pool to stock
-    forks: bool
-    prepares: bool  # the input or bias must first be cast or padded
-    settles: bool  # the input may be unwritten, and the route cannot write it
+    mean: Tensor | None
+    variance: Tensor | None
+    gamma: Tensor | None
+    beta: Tensor | None
+    training: bool
+    momentum: float | None
+    eps: float
+    batches: Tensor | None = None
 
+    @classmethod
+    def of(cls, module: Any) -> Norm:
+        tracks = module.track_running_stats or not module.training
+        mean, variance = (module.running_mean, module.running_var) if tracks else (None, None)
+        batches = module.num_batches_tracked if module.training and tracks else None
+        momentum = module.momentum or 0.0 if batches is None else module.momentum
+        training = module.training or (module.running_mean is None and module.running_var is None)
+        return cls(mean, variance, module.weight, module.bias, training, momentum, module.eps, batches)
 
-routes: dict[Any, _Known] = {}
+    def by_stock(self, x: Tensor) -> Tensor:
+        if self.batches is not None and self.momentum is None:
+            tracers.keep_in_graph("averaged_batch_norm")
+            return averaged_batch_norm(x, *self[:4], self.batches, self.eps)
+        if self.batches is not None:
+            self.batches.add_(1)
+        return F.batch_norm(x, *self[:7])  # type: ignore[arg-type]
 
 
 @only_inlined
-def run(
-    input: Any, conv: Conv | None, norm: BatchNorm | None, residual: Any, activation: Op, extras: Extras = NO_EXTRAS
-) -> tuple[Tensor, Tensor, bool]:
-    """The output, what the input's later users should read, and whether a max-pool ran apart.
+def run(x: Tensor, conv: Convolution | None, norm: Norm | None, residual: Any, activation: Op) -> Tensor:
+    """`activation(norm(conv(x)) + residual)`. Stock takes whatever is unusual, invalid arguments included."""
+    tensors = (x, *(conv[:2] if conv else (None,) * 2), *((*norm[:4], norm.batches) if norm else (None,) * 5), residual)
+    numbers = norm is None or (isinstance(norm.eps, int | float) and isinstance(norm.momentum, int | float | None))
+    is_given_to_planner = is_dynamo_compiling() and tracers.is_fusing()
+    if numbers and not is_given_to_planner and is_ordinary(x, *[one for one in tensors if one is not None]):
+        image, geometry = _resolved(x, conv) if conv else (x, None)
+        if geometry or not conv:
+            if is_dynamo_compiling():
+                tracers.keep_in_graph("planned")
+            settings = (bool(norm.training), norm.momentum, norm.eps) if norm else None
+            return planned(geometry and tuple(geometry), settings, tuple(activation), image, *tensors[1:])
+    if conv:
+        rank = conv.weight.dim() - 2 if isinstance(conv.weight, Tensor) else 2
+        x = (functional.conv1d if rank == 1 else functional.conv3d if rank == 3 else functional.conv2d)(x, *conv)
+    return add_and_activate(norm.by_stock(x) if norm else x, residual, activation)
 
-    Needs `conv` or `norm`. Raises Unfit for anything unusual, invalid arguments included.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        return *traced.run(input, conv, norm, residual, activation, extras), False
-    w, bias, stride, padding, dilation, groups = conv or _NO_CONV
+
+def _resolved(x: Tensor, conv: Convolution) -> tuple[Tensor, Geometry | None]:
+    rank, named = x.dim() - 2, isinstance(conv.padding, str)
+    if not (1 <= rank <= 3 and isinstance(conv.weight, Tensor) and conv.weight.dim() == x.dim()):
+        return x, None
+    geometry = geometry_of(rank, conv.stride, 0 if named else conv.padding, conv.dilation, False, 0, conv.groups)
+    return with_named_padding(x, conv.weight, str(conv.padding), geometry) if named and geometry else (x, geometry)
+
+
+def add_and_activate(value: Tensor, residual: Tensor | None, activation: Op) -> Tensor:
+    return ACTIVATIONS[activation.kind](value if residual is None else value + residual, *activation.args)
+
+
+def planned(geometry: Any, norm: Any, activation: Any, *tensors: Tensor | None) -> Tensor:
+    """One call in a compiler's graph, which is why its settings are plain tuples. Their numbers may be symbols."""
+    kind, args = activation
     if norm:
-        mean, variance, gamma, beta, training, momentum, eps, batches, frozen = norm
-        call = whole_call(
-            input, w, bias, residual, stride, padding, dilation, groups, mean, variance, gamma, beta, batches
-        )
-        key: tuple[Any, ...] = (call, activation, extras, training, momentum, eps, frozen)
-    else:
-        key = (whole_call(input, w, bias, residual, stride, padding, dilation, groups), activation, extras)
-    try:
-        known = routes.get(key)
-    except TypeError:
-        raise Unfit(NOT_PLAIN) from None
-    x = input
-    if known is None or known.prepares:
-        if not is_ordinary(input):
-            raise Unfit(NOT_PLAIN)
-        given, autocast_dtype = bias, autocast_dtype_for(input)
-        geometry, x, w, bias = prepared(input, conv, autocast_dtype) if conv else (None, input, None, None)
-        if conv and x is not input and deferral.settle(input):
-            x = prepared(input, conv, autocast_dtype)[1]
-        if known is None:
-            if key[0] is None:
-                raise Unfit(NOT_PLAIN)
-            planned = _plan(Call(geometry, x, w, bias, norm, residual, activation, extras, autocast_dtype))
-            forks = extras.forks and torch.is_grad_enabled() and x is input and x.requires_grad
-            if len(routes) >= _MOST_ROUTES:
-                routes.clear()
-            settles = extras.sole_reader and not planned[0].reaches_back
-            known = routes[key] = _Known(*planned, forks, x is not input or bias is not given, settles)
-    route, pools_apart, forks, _, settles = known
-    if settles:
-        deferral.settle(x)
-    output, x = route(x, w, bias, norm, residual, forks)
-    if pools_apart and extras.pool:
-        output = F.max_pool2d(output, *extras.pool)
-    return output, x if forks else input, pools_apart
+        norm = norm[0], None if norm[1] is None else float(norm[1]), float(norm[2])
+    if geometry and type(tensors[0]) is not Tensor:
+        geometry = tree_map_only(SymInt, int, geometry)
+    present = tuple([tensor is not None for tensor in tensors])
+    region = _region(geometry, norm, Op(kind, tuple(map(float, args))), present)
+    return region(*[tensors[number] for number in region.graph.inputs])  # type: ignore[misc]
 
 
-def _plan(call: Call) -> tuple[Route, bool]:
-    geometry, x, _, bias, norm, _, activation, extras, _ = call
-    if not (is_ordinary(*call.tensors) and signature(*call.tensors)):
-        raise Unfit(NOT_PLAIN)
-    call.require_passes()
-    if geometry is None:
-        passes = Passes(call.tail(View(tuple(x.shape), x.stride())), x.device)
-        route = ThroughPasses(None, (), None, passes, extras.drop, relays=relay.epilogue_for(passes.tail, x.device))
-        return route, passes.tail.pool != extras.pool
-
-    copy = WeightCopy(call.w, call.weight_dtype, extras.channels_last)
-    w = copy.of(call.w)
-    if call.fits_epilogue:
-        return _in_epilogue(call, geometry, copy, w)
-    reaches_back = extras.sole_reader and geometry.groups == 1 and relay.has_kernels(x.device)
-    if norm and norm.training and bias is None and not (extras.drop or extras.pool):
-        widened = expansion.output_view(x, w, geometry, norm, activation, extras.feeds_convolutions)
-        if widened:
-            return expansion.Expansion(call.tail(widened), w, copy, reaches_back), False
-
-    inputs, epilogue = (x, w) if bias is None or norm is None else (x, w, bias), call.epilogue_before_passes
-    passes = Passes(call.tail(choose_forward(geometry, epilogue, inputs, state.scope).problem.y), x.device)
-    relays = relay.epilogue_for(passes.tail, x.device)
-    deferred = deferral.prologue_for(passes.tail, x.device) if extras.defers else ()
-    route = ThroughPasses(geometry, epilogue, copy, passes, extras.drop, reaches_back, relays, deferred)
-    return route, passes.tail.pool != extras.pool
+@functools.lru_cache(maxsize=1024)
+def _region(geometry: Any, norm: Any, activation: Op, present: tuple[bool, ...]) -> CompiledRegion:
+    x, w, bias, *state, residual = (number if is_there else None for number, is_there in enumerate(present))
+    wanted: list[tuple[Operator | None, tuple[int | None, ...]]] = [
+        (operators.Conv(Geometry(*geometry)) if geometry else None, (w, bias)),
+        (operators.BatchNorm(*norm) if norm else None, tuple(state)),
+        (None if residual is None else operators.Add(), (residual,)),
+        (None if activation == IDENTITY else operators.Activation(activation), ()),
+    ]
+    nodes: list[Node] = []
+    for op, operands in wanted:
+        if op:
+            nodes.append(Node(op, (nodes[-1].output if nodes else x, *operands), len(present) + len(nodes)))
+    return CompiledRegion(Graph.of(nodes))
 
 
-def _in_epilogue(call: Call, geometry: Geometry, copy: WeightCopy, w: Tensor) -> tuple[Route, bool]:
-    x, pool, epilogue = call.x, call.extras.pool, call.whole_epilogue
-    view, passes = choose_forward(geometry, epilogue, call._replace(w=w).tensors, state.scope).problem.y, None
-    if pool and pooling.applies(pool, view, x.device.type) and not walk.declines(view):
-        passes = Passes(Tail(view, x.dtype, x.dtype, pool=pool), x.device)
-    route = InEpilogue(geometry, epilogue, copy, call.activation, call.is_differentiable, passes)
-    return route, bool(pool and not passes)
+tracers.IN_GRAPH.update(planned=planned, averaged_batch_norm=averaged_batch_norm)
+
+
+def conv_bias_act(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    activation: Activation = "relu",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(conv(input, weight, bias) + residual)`, differentiable, in one to three dimensions.
+
+    `activation` is a name such as "relu", "relu6", "gelu_tanh" or "identity", or the `torch.nn` module.
+    """
+    conv = Convolution(weight, bias, stride, padding, dilation, groups)
+    return run(input, conv, None, residual, parse_activation(activation))
+
+
+def conv_bn_act(
+    input: Tensor,
+    weight: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    bn_weight: Tensor | None = None,
+    bn_bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    activation: Activation = "relu",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(batch_norm(conv(input, weight, bias)) + residual)`, differentiable, in one to three dimensions.
+
+    The arguments from `running_mean` to `eps` are those of `torch.nn.functional.batch_norm`, and in training the
+    running statistics are updated as it updates them.
+    """
+    conv = Convolution(weight, bias, stride, padding, dilation, groups)
+    norm = Norm(running_mean, running_var, bn_weight, bn_bias, training, momentum, eps)
+    return run(input, conv, norm, residual, parse_activation(activation))
+
+
+def bn_act(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = "relu",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(torch.nn.functional.batch_norm(...) + residual)`, differentiable."""
+    norm = Norm(running_mean, running_var, weight, bias, training, momentum, eps)
+    return run(input, None, norm, residual, parse_activation(activation))

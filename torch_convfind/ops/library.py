@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,15 +9,12 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from ..core.epilogue import BIAS, RESIDUAL, STATISTICS, Op, Ops
-from ..core.problem import Direction, Geometry
+from ..core.epilogue import BIAS
+from ..core.problem import Geometry
 from ..dispatch.cache import choose
-from ..dispatch.describe import describe
 from ..dispatch.scope import state
 from .arguments import geometry_of
-from .autograd import compute
-from .copies import laid_out
-from .tail import bias_gradient
+from .directions import bias_gradient, compute
 from .tracers import only_inlined
 
 GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
@@ -94,56 +89,3 @@ gradient = define(
     f"gradient(str direction, Tensor x, Tensor w, Tensor y, {GEOMETRY}) -> Tensor", _gradient, _fake_gradient
 )
 torch.library.register_autograd(convolution, _backward, setup_context=_save, lib=_library)
-
-
-@functools.lru_cache(maxsize=1024)
-def _epilogue(text: str) -> Ops:
-    return tuple(Op(kind, tuple(args)) for kind, args in json.loads(text))
-
-
-def _with_epilogue(
-    direction: Direction, geometry: Geometry, epilogue: Ops, inputs: list[Tensor], like: Tensor | None
-) -> list[Tensor]:
-    choice = choose(direction, geometry, epilogue, inputs, like, state.scope)
-    if choice is None and RESIDUAL in epilogue and (plain := describe(direction, geometry, (), inputs[:2], like)):
-        inputs = [*inputs[:-1], laid_out(inputs[-1], plain.output_view)]  # stock's layout is not the operators'
-        choice = choose(direction, geometry, epilogue, inputs, like, state.scope)
-    if choice is None:
-        raise RuntimeError(f"the operands do not make a fused convolution: {[(t.shape, t.dtype) for t in inputs]}")
-    return choice.run(*inputs)
-
-
-def _fused_convolution(inputs: list[Tensor], epilogue: str, *arguments: Any) -> list[Tensor]:
-    x, w, *_ = inputs
-    y, *statistics = _with_epilogue("fwd", _geometry(x, arguments), _epilogue(epilogue), inputs, None)
-    return [y.contiguous(memory_format=layout_of(x, w)), *statistics]
-
-
-def _fake_fused_convolution(inputs: list[Tensor], epilogue: str, *arguments: Any) -> list[Tensor]:
-    y = _fake_convolution(inputs[0], inputs[1], None, *arguments)
-    if STATISTICS not in _epilogue(epilogue):
-        return [y]
-    return [y, y.new_empty((2, y.shape[1]), dtype=torch.promote_types(y.dtype, torch.float32))]
-
-
-def _joined_gradient(x: Tensor, w: Tensor, y: Tensor, joined: Tensor, *arguments: Any) -> Tensor:
-    (grad_x,) = _with_epilogue("bwd_data", _geometry(x, arguments), (RESIDUAL,), [w, y, joined], x)
-    return grad_x.contiguous(memory_format=layout_of(x, w))
-
-
-def _fake_joined_gradient(x: Tensor, w: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(x, memory_format=layout_of(x, w))
-
-
-fused_convolution = define(
-    f"fused_convolution(Tensor[] inputs, str epilogue, {GEOMETRY}) -> Tensor[]",
-    _fused_convolution,
-    _fake_fused_convolution,
-)
-"""The outputs of a forward problem, given its inputs and its epilogue in JSON. It has no gradient of its own."""
-joined_gradient = define(
-    f"joined_gradient(Tensor x, Tensor w, Tensor y, Tensor joined, {GEOMETRY}) -> Tensor",
-    _joined_gradient,
-    _fake_joined_gradient,
-)
-"""Backward-data plus `joined`."""

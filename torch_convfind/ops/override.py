@@ -14,7 +14,7 @@ from ..dispatch.cache import choose
 from ..dispatch.scope import state
 from ..runtime.executable import this_thread
 from .arguments import geometry_of
-from .tail import bias_gradient
+from .directions import bias_gradient
 from .tracers import only_inlined
 
 _registrations: list[torch.library.Library] = []

@@ -8,37 +8,28 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.problem import Geometry
 from ..dispatch.cache import Choice
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import signature
+from .directions import gradients
 from .eligibility import saving_hooks
 from .tracers import only_inlined
 
-Gradients = Callable[..., Sequence[Any]]
-
 
 class Shortcut:
-    """What the latest backward of one forward choice met. It lasts until the dispatcher forgets a choice."""
+    """What the latest backward of one layer met. It lasts until the dispatcher forgets a choice."""
 
-    def __init__(
-        self,
-        forward: Choice,
-        scope: Scope,
-        grad: Tensor,
-        wanted: tuple[bool, bool],
-        chosen: Sequence[Choice],
-        redo: Gradients,
-    ) -> None:
+    def __init__(self, geometry: Geometry, scope: Scope, grad: Tensor, chosen: Sequence[Choice]) -> None:
         self.generation = state.generation
         self._is_open = True  # for good once closed: layers that share a choice need not share their gradient's layout
-        self._forward, self._geometry, self._chosen, self._redo = forward, forward.problem.geometry, chosen, redo
-        self._grad, self._wanted = signature(grad), wanted
+        self._geometry, self._chosen, self._grad = geometry, chosen, signature(grad)
         self._hooks = self._hooks_for(scope)
 
     def _hooks_for(self, scope: Scope) -> tuple[Scope, Tensor]:
@@ -47,20 +38,15 @@ class Shortcut:
         holder._backward_hooks = OrderedDict({0: functools.partial(self._before_backward, scope)})
         return scope, holder
 
-    def convolve(self, scope: Scope, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    def convolve(self, scope: Scope, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor | None:
         """The output, or None if the shortcut does not apply."""
-        if (
-            not self._is_open
-            or self.generation != state.generation
-            or self._wanted != (x.requires_grad, w.requires_grad)
-        ):
+        if not self._is_open or self.generation != state.generation:
             return None
         if saving_hooks(False) is not None:  # under checkpointing the operands could not be unpacked a second time
             return None
         if (hooks := self._hooks)[0] is not scope:
             hooks = self._hooks = self._hooks_for(scope)
-        self._forward.count()
-        if self._forward.narrowing:
+        if w.dtype is not x.dtype:
             w, bias = w.type_as(x), bias if bias is None else bias.type_as(x)
         y = torch.convolution(x, w, bias, *self._geometry)
         if (node := y.grad_fn) is not None:
@@ -87,5 +73,5 @@ class Shortcut:
         if grad is None or not any(wanted):
             return None
         node: Any = torch._C._current_autograd_node()
-        operands = node._saved_input, node._saved_weight
-        return *self._redo(grad, *operands, self._geometry, (*wanted, False), scope)[:2], *computed[2:]
+        x, w = node._saved_input, node._saved_weight
+        return *gradients(grad, x, w, self._geometry, (*wanted, False), scope)[:2], *computed[2:]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,6 +20,33 @@ def constant(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`: Dynamo calls it once, while tracing."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+class _Trace(threading.local):
+    is_ours = False  # `fuse` has started it, and not torch.compile
+
+
+trace = _Trace()
+IN_GRAPH: dict[str, Callable[..., Any]] = {}
+"""Functions of ours that Dynamo is to put in its graph as they are."""
+
+
+def current_graph() -> Any:
+    """While Dynamo traces, what it is building."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+
+
+@constant
+def is_fusing() -> bool:
+    """Whether Dynamo is tracing code that the planner will be given, which should therefore call stock operators."""
+    return trace.is_ours or getattr(current_graph(), "convfind_span", None) is not None
+
+
+@constant
+def keep_in_graph(name: str) -> bool:
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.allow_in_graph(IN_GRAPH[name])
+    return True
 
 
 def only_inlined(function: Function, callees_too: bool = True) -> Function:

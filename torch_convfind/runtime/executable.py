@@ -11,27 +11,23 @@ from typing import Any
 import torch
 
 from .. import _C
-from ..core.plan import SCRATCH_ALIGNMENT, Call, Launch, NativeCall, Plan, Step, TensorMap, ceil_div
+from ..core.plan import Call, Launch, NativeCall, Plan, Step, TensorMap
 from ..core.problem import VECTOR_BYTES, Operand
 from ..core.view import View
 from . import driver
 from .params import TENSOR_MAP_BYTES, pack
 
-signer = _C.signer
+signer, sequence = _C.signer, _C.sequence
 signature = signer([], None, [])
 """Of tensors and Nones: bytes that are equal exactly when one plan serves both lists, or None if one is unreadable."""
 
 
 class _Thread(threading.local):
     in_solver = False
-    tape: Any = None
 
 
 this_thread = _Thread()
-"""`in_solver` is set while a plan's Python code runs: a convolution that it calls must go to stock PyTorch.
-
-`tape` is the `Tape` that is being recorded, if there is one.
-"""
+"""`in_solver` is set while a plan's Python code runs: a convolution that it calls must go to stock PyTorch."""
 
 
 class _Debugging:
@@ -113,18 +109,15 @@ class Executable:
         self._native = None
         if len(stages) == 1 and not isinstance(stages[0], Call):
             inputs = len(self._names) - len(self._layouts)
-            self._native = self._bound(
-                stages[0], inputs, self._layouts, self._workspace_bytes, range(inputs, len(self._names))
-            )
-        # Equal for the plans that can be `joined`.
-        self.launcher = self._native and (self.device, self._gpu)
+            workspace = [((self._workspace_bytes,), (1,), torch.uint8)] if self._workspace_bytes else []
+            layouts = [*self._layouts, *workspace]
+            self._native = stages[0].bind(inputs, self._empty, self._queue, layouts, len(self._layouts))
         self._lone_call = len(stages) == 1 and [getattr(stages[0], "returns", None)] == list(self._outputs)
 
-    def _bound(
-        self, program: _C.Program, inputs: int, layouts: list[Any], workspace_bytes: int, results: Sequence[int]
-    ) -> Callable[..., list[Any]]:
-        workspace = [((workspace_bytes,), (1,), torch.uint8)] if workspace_bytes else []
-        return program.bind(inputs, self._empty, self._queue, layouts + workspace, list(results))
+    @property
+    def entry(self) -> Callable[..., list[torch.Tensor]]:
+        """`run`, with no Python in it if the plan has none. It is out of date once `debugging` is switched."""
+        return self._native or self.run
 
     def _steps(self) -> Iterator[Step]:
         for number, step in enumerate(self.plan.steps):
@@ -178,14 +171,10 @@ class Executable:
 
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         if self._native is not None:
-            outputs = self._native(*inputs)
-        elif self._lone_call and not self._workspace_bytes:
-            outputs = [self._call(self._stages[0], dict(zip(self._names, inputs, strict=False)))]
-        else:
-            outputs = self.run_into(inputs, [None] * len(self._layouts), self._workspace())
-        if this_thread.tape is not None and not (self._temporary or this_thread.in_solver):
-            this_thread.tape.note(self, inputs, outputs)
-        return outputs
+            return self._native(*inputs)
+        if self._lone_call and not self._workspace_bytes:
+            return [self._call(self._stages[0], dict(zip(self._names, inputs, strict=False)))]
+        return self.run_into(inputs, [None] * len(self._layouts), self._workspace())
 
     def _workspace(self) -> torch.Tensor | None:
         return self._empty((self._workspace_bytes,), (1,), torch.uint8) if self._workspace_bytes else None
@@ -223,29 +212,3 @@ class Executable:
                 result = result.new_empty_strided(*view).copy_(result)
             tensors[step.returns] = result
         return result
-
-
-def joined(
-    runs: Sequence[tuple[Executable, list[int], list[int]]], inputs: Sequence[int], results: Sequence[int]
-) -> Callable[..., list[Any]]:
-    """Loaded plans of one `launcher` as a single call, from the buffers `inputs` to `results`.
-
-    Each of `runs` is a plan, with a number for each of its inputs and outputs. 0 stands for None, and a buffer that is
-    written but is not among the results is scratch.
-    """
-    first, end = runs[0][0], 0
-    written = {
-        number: layout for plan, _, numbers in runs for number, layout in zip(numbers, plan._layouts, strict=True)
-    }
-    outputs = [number for number in written if number in results]
-    workspace = len(inputs) + len(outputs)
-    places = {0: (workspace + 1, 0)} | {number: (slot, 0) for slot, number in enumerate((*inputs, *outputs))}
-    for number, (shape, strides, dtype) in written.items():
-        if number not in outputs:
-            places[number] = workspace, end
-            end += ceil_div(View(shape, strides).span * dtype.itemsize, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-    program = first._program([])
-    for plan, read, numbers in runs:  # one after another, they share what follows for their own scratch
-        program.extend(plan._stages[0], [*(places[number] for number in (*read, *numbers)), (workspace, end)])
-    size = end + max(plan._workspace_bytes for plan, _, _ in runs)
-    return first._bound(program, len(inputs), [written[n] for n in outputs], size, [places[n][0] for n in results])

@@ -1,0 +1,50 @@
+"""How long the first step of a later process takes: a fused model with a warm cache, and stock with `cudnn.benchmark`.
+
+The clock starts once the model is built. Capturing it, importing Dynamo and loading the kernels all count.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sys
+import time
+
+import torch
+
+import torch_convfind as cf
+
+from . import suite
+from .steps import DEVICE, Case, make_step
+
+WAYS = ("tuning", "stock", "fused")
+
+
+def first_step_seconds(case: Case, size: int, way: str) -> float:
+    torch.backends.cudnn.benchmark = True
+    step, wait = make_step(case, size, None if way == "stock" else cf.fuse), torch.get_device_module(DEVICE).synchronize
+    wait()
+    began = time.perf_counter()
+    with cf.tuning() if way == "tuning" else contextlib.nullcontext():
+        step()
+    wait()
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    parser = suite.parser(__doc__, "start" if DEVICE == "cuda" else "start_cpu")
+    parser.add_argument("case", nargs="?", default="train:resnet50:128", metavar="{train,infer}:MODEL:BATCH")
+    parser.add_argument("--size", type=int, default=224, help="of the images")
+    parser.add_argument("--way", choices=WAYS, help="be the process that takes one first step")
+    arguments = parser.parse_args()
+    if arguments.way:
+        return print(first_step_seconds(Case.parse(arguments.case), arguments.size, arguments.way))
+    command = [sys.executable, "-m", __spec__.name, arguments.case, f"--size={arguments.size}", "--way"]
+    seconds = {way: round(float(subprocess.check_output([*command, way])), 2) for way in WAYS}
+    del seconds["tuning"]  # which only warms the cache
+    suite.save(arguments, DEVICE, {"case": arguments.case, "first_step_s": seconds})
+    print(*(f"{way} {value} s" for way, value in seconds.items()), sep="  ")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Rewrites the ways in which libraries spell an operator, so that each is one call in Dynamo's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..graph.operators import BatchNorm
+from .calls import (
+    CONVOLUTIONS,
+    Named,
+    arguments,
+    changed_in_place,
+    convolution_arguments,
+    example,
+    name_of,
+    recognise,
+)
+
+
+def insert(after: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """A new call, with the fake value and the module of the node that it follows."""
+    with after.graph.inserting_after(after):
+        node = after.graph.call_function(target, args, kwargs)
+    node.meta = dict(after.meta)
+    return node
+
+
+def replace(node: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    new = insert(node, target, *args, **kwargs)
+    node.replace_all_uses_with(new)
+    node.graph.erase_node(node)
+    return new
+
+
+def _without_effect(node: fx.Node) -> None:
+    """Dropout that is switched off returns its input, and logging has no result."""
+    name = str(name_of(node))
+    if name == "_log_api_usage_once":
+        node.graph.erase_node(node)
+    elif name in ("dropout", "dropout1d", "dropout2d", "dropout3d") and example(node) is example(
+        next(iter(node.args), 0)
+    ):
+        given = arguments(node, p=0.5, training=True, inplace=False)
+        if given and (given.training is False or (isinstance(given.p, int | float) and given.p == 0)):
+            node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+            node.graph.erase_node(node)
+
+
+def _new_tensor(node: fx.Node) -> None:
+    """`x.new_empty(shape)`, with which drop-path begins, does not read `x`."""
+    if name_of(node) == "new_empty" and node.op == "call_method" and len(node.args) == 2 and not node.kwargs:
+        replace(node, torch.empty, node.args[1], dtype=example(node).dtype, device=example(node).device)
+
+
+def _counted_batch_norm(node: fx.Node) -> None:
+    """A BatchNorm module raises its counter, and then calls the function."""
+    call = recognise(node) if name_of(node) == "batch_norm" else None
+    if not (call and isinstance(call.op, BatchNorm) and call.op.training):
+        return
+    before = node.prev
+    while isinstance(example(before), torch.SymFloat):
+        before = before.prev
+    if name_of(before) == "add_" and before.args[1:] == (1,) and not (before.kwargs or before.users):
+        counter = before.args[0]
+        if (example(counter).dtype, example(counter).dim()) == (torch.int64, 0):
+            node.graph.erase_node(before)
+            replace(node, Named("batch_norm", call.op.reference, call.op), *call.operands[:-1], counter)
+
+
+def _match(node: Any, pattern: Any, found: dict[str, Any], parts: list[fx.Node]) -> bool:
+    """A pattern is a name for any value, or a function's name and the patterns of its first arguments."""
+    if isinstance(pattern, str):
+        return found.setdefault(pattern, node) is node
+    name, *operands = pattern
+    if name == "table":  # one value a channel, shaped to broadcast
+        is_table = name_of(node) in ("reshape", "view") and example(node.args[0]).dim() == 1
+        if not (is_table and example(node).shape == (1, len(example(node.args[0])), 1, 1)):
+            return False
+    elif name_of(node) != name or len(node.args) != len(operands) or node.kwargs:
+        return False
+    parts.append(node)
+    return all(_match(one, operand, found, parts) for one, operand in zip(node.args, operands, strict=False))
+
+
+_SCALE = ("mul", ("table", "gamma"), ("rsqrt", ("add", ("table", "variance"), "eps")))
+_FROZEN = ("add", ("mul", "x", _SCALE), ("sub", ("table", "beta"), ("mul", ("table", "mean"), _SCALE)))
+
+
+def _frozen_batch_norm(node: fx.Node) -> None:
+    """Detection models write it as arithmetic."""
+    found: dict[str, Any] = {}
+    parts: list[fx.Node] = []
+    if not _match(node, _FROZEN, found, parts) or not isinstance(eps := example(found["eps"]), float | torch.SymFloat):
+        return
+    first = min(parts)
+    while first in parts and first is not node:
+        first = first.next
+        while isinstance(example(first), torch.SymFloat):
+            first = first.next
+    if (
+        first is node
+        and getattr(example(found["x"]), "shape", None) == example(node).shape
+        and example(node).dim() == 4
+    ):
+        op, tables = BatchNorm(False, 0.0, float(eps), frozen=True), ("x", "mean", "variance", "gamma", "beta")
+        replace(node, Named("frozen_batch_norm", op.reference, op), *(found[name] for name in tables), None)
+        for part in sorted(set(parts) - {node}, reverse=True):
+            if not part.users:
+                part.graph.erase_node(part)
+
+
+def _named_padding(node: fx.Node) -> None:
+    """An even filter's extra row goes after the image, as in stock."""
+    given = convolution_arguments(node) if name_of(node) in CONVOLUTIONS else None
+    if not (given and isinstance(given.padding, str)):
+        return
+    x, taps = node.args[0], [int(size) for size in example(given.weight).shape[2:]]
+    spread = list(given.dilation) if isinstance(given.dilation, Sequence) else [given.dilation]
+    if not all(type(one) is int for one in spread):
+        return
+    totals = [one * (size - 1) * (given.padding == "same") for one, size in zip(spread * 3, taps, strict=False)]
+    if any(total % 2 for total in totals):
+        extra = [side for total in reversed(totals) for side in (0, total % 2)]
+        with node.graph.inserting_before(node):
+            x = node.graph.call_function(torch.constant_pad_nd, (x, extra))
+        with (fake := example(node.args[0])).fake_mode:
+            x.meta = node.meta | {"example_value": torch.constant_pad_nd(fake, extra)}
+    padding = tuple(total // 2 for total in totals)
+    node.args, node.kwargs = (x, given.weight, given.bias, given.stride, padding, given.dilation, given.groups), {}
+
+
+def _renamed_by_change(node: fx.Node) -> None:
+    """After a call that changes a tensor in place, readers take it from that call."""
+    if (target := changed_in_place(node)) and target.op != "placeholder" and isinstance(example(node), Tensor):
+        target.replace_all_uses_with(node, lambda user: user > node)
+
+
+def simplify(graph: fx.Graph, is_ours: Callable[[fx.Node], bool]) -> None:
+    idioms = _without_effect, _new_tensor, _counted_batch_norm, _frozen_batch_norm, _named_padding, _renamed_by_change
+    for idiom in idioms:
+        for node in graph.nodes:
+            if is_ours(node):
+                idiom(node)

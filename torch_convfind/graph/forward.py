@@ -1,0 +1,282 @@
+"""Writes a region's forward steps, chain by chain, for inputs of known sizes, layouts and types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from ..algorithms.passes import expansion, walk
+from ..algorithms.passes import pool as pooling
+from ..algorithms.passes.tail import IDENTITY, INVERTIBLE, TWO_SLOPES, Norm, Slope, Tail
+from ..core.device import Device
+from ..core.epilogue import BIAS, RELU, Op
+from ..core.problem import DTYPE_NAMES, Geometry, Problem
+from ..core.view import View
+from ..dispatch.describe import is_channels_last_in_stock
+from .operators import Activation, Add, BatchNorm, Conv, Graph, MaxPool, Node, Scale
+from .partition import Chain, chains
+from .steps import Convolve, Count, Moments, Pass, Restride, Steps, Value
+
+POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+_RELU6 = Op("clamp", (0.0, 6.0))
+_NORM_STATE = ("mean", "variance", "gamma", "beta", "batches")
+
+
+class Unfit(Exception):
+    """This operator cannot be planned for these tensors. It is to run apart, or to raise as stock does."""
+
+    def __init__(self, node: Node, reason: str) -> None:
+        super().__init__(reason)
+        self.node, self.reason = node, reason
+
+
+class Context(NamedTuple):
+    """What a plan depends on, besides its inputs."""
+
+    device: torch.device
+    target: Device
+    autocast: torch.dtype | None = None
+    compiled: bool = False  # layouts must follow from the operands' alone, since a fake tensor shows no backend
+    symbolic: bool = False  # what is saved must not depend on how large the images are
+
+
+def autocast_type(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
+    return autocast if autocast and dtype.is_floating_point and dtype is not torch.float64 else dtype
+
+
+def looks_channels_last(view: View) -> bool:
+    return len(view.shape) > 3 and bool(0 < view.strides[1] < view.strides[2])
+
+
+def dense_like(view: View) -> View:
+    return view if view.is_contiguous or view.is_channels_last else View.dense(view.shape)
+
+
+def _is_expanded(view: View) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(*view, strict=True))
+
+
+@dataclass
+class Forward:
+    graph: Graph
+    context: Context
+    values: dict[int, Value]
+    steps: Steps
+
+    @classmethod
+    def write(cls, graph: Graph, inputs: Sequence[Value], context: Context) -> Forward:
+        """Raises Unfit."""
+        forward = cls(graph, context, dict(zip(graph.inputs, inputs, strict=True)), Steps(context.target))
+        for chain in chains(graph.nodes, {graph.output}):
+            forward.steps.origin = chain.nodes[0].output
+            forward.values[chain.output] = forward._chain(chain)
+        view = forward.output.view
+        if view.is_contiguous and view.is_channels_last and len(view.shape) > 2:
+            forward.steps.add(Restride(view), image=forward.output)
+        return forward
+
+    @property
+    def output(self) -> Value:
+        return self.values[self.graph.output]
+
+    def _operands(self, node: Node) -> list[Value | None]:
+        return [None if number is None else self.values.get(number) for number in node.inputs]
+
+    def _chain(self, chain: Chain) -> Value:
+        head = chain.nodes[0]
+        x, given = self.values[head.images[0]], dict[str, Value]()
+        if isinstance(head.op, Conv):
+            problem, operands = self._convolution(head, head.op.geometry)
+            if len(chain.nodes) == 1 and "bias" not in operands:
+                return self.steps.add(Convolve(problem), **operands)["y"]
+            if chain.find(BatchNorm) and "bias" in operands:
+                problem = replace(problem, epilogue=(BIAS,))
+            elif "bias" in operands:  # a pass that adds the bias makes its gradient for free
+                given["bias"] = operands.pop("bias")
+            x = Value(problem.y, problem.dtype, any(value.learns for value in operands.values()))
+        tail = self._tail(chain, x, given)
+        if tail.norm and tail.norm.momentum is None and "batches" in given:
+            self.steps.add(Count(), batches=given["batches"])
+        if not isinstance(head.op, Conv):
+            if tail.norm and tail.slope is Slope.FROM_INPUTS and head.op.frozen:  # type: ignore[union-attr]
+                x = self._private(x)
+            out = self.steps.add(Pass(tail), x=x, **given)["out"]
+        elif self._widens(chain, problem, tail):
+            out = self._widening(chain, problem, tail, operands, given)
+        else:
+            out = self.steps.add(Pass(tail), x=self.steps.add(Convolve(problem), **operands)["y"], **given)["out"]
+        if not tail.pool and out.view.is_contiguous and self._loses_layout(chain):
+            out.view = View.dense(out.view.shape)
+        return out
+
+    def _loses_layout(self, chain: Chain) -> bool:
+        """Whether stock's result is contiguous for an image that is in both layouts at once."""
+        makes_new = (isinstance(node.op, Scale) or not getattr(node.op, "in_place", True) for node in chain.nodes)
+        norm = chain.find(BatchNorm)
+        return any(makes_new) or bool(norm and (self.context.device.type == "cpu" or getattr(norm.op, "frozen", False)))
+
+    def _private(self, value: Value) -> Value:
+        """Stock does not save it, so its owner may change it before backward."""
+        is_given = any(value is self.values[number] for number in self.graph.inputs)
+        return self.steps.copy(value, value.view, value.dtype) if is_given else value
+
+    def _convolution(self, node: Node, geometry: Geometry) -> tuple[Problem, dict[str, Value]]:
+        (x, w, bias), (_, target, autocast, *_) = self._operands(node), self.context
+        assert x is not None and w is not None
+        dtype = autocast_type(x.dtype, autocast)
+        if dtype not in DTYPE_NAMES or any(
+            one and autocast_type(one.dtype, autocast) is not dtype for one in (w, bias)
+        ):
+            raise Unfit(node, "the operands are not of one floating-point type")
+        try:
+            shape = geometry.output_shape(x.view.shape, w.view.shape)
+        except ValueError as error:
+            raise Unfit(node, str(error)) from None
+        if bias and bias.view.shape != shape[1:2]:
+            raise Unfit(node, "the bias does not match the weight")
+        if x.dtype is not dtype or _is_expanded(x.view):
+            x = self.steps.copy(x, dense_like(x.view), dtype)
+        y = View.dense(shape, self._is_channels_last(node, x, w, geometry))
+        if target.type == "cuda" and looks_channels_last(y):
+            w = self.steps.like(w, View.dense(w.view.shape, channels_last=True), dtype, is_weight=True)
+        elif w.dtype is not dtype or _is_expanded(w.view):
+            w = self.steps.copy(w, dense_like(w.view), dtype, is_weight=True)
+        operands = {"x": x, "w": w}
+        if bias:
+            operands["bias"] = self.steps.like(bias, View.dense(shape[1:2]), dtype)
+            if reason := walk.declines(y):
+                raise Unfit(node, reason)
+        aligned = x.aligned and w.aligned
+        return Problem("fwd", target.type, dtype, x.view, w.view, y, geometry, aligned=aligned), operands
+
+    def _is_channels_last(self, node: Node, x: Value, w: Value, geometry: Geometry) -> bool:
+        device = self.context.device
+        if self.context.compiled:
+            is_kept = device.type == "cuda" and x.dtype is torch.float64  # from cuDNN's channels-last kernels
+            return not is_kept and (looks_channels_last(x.view) or looks_channels_last(w.view))
+        image, weight = (torch.empty_strided(*one.view, dtype=x.dtype, device=device) for one in (x, w))
+        try:
+            return is_channels_last_in_stock(image, weight, geometry)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise Unfit(node, str(error)) from None
+
+    def _tail(self, chain: Chain, x: Value, given: dict[str, Value]) -> Tail:
+        """What follows the convolution, as one pass over `x`. Its other operands are added to `given`."""
+        tail, target = Tail(x.view, x.dtype, x.dtype), self.context.target
+        for node in chain.nodes:
+            op = node.op
+            if isinstance(op, Conv):
+                continue
+            if x.dtype not in DTYPE_NAMES or len(x.view.shape) < 2:
+                raise Unfit(node, "the input is not a floating-point batch")
+            if reason := walk.declines(x.view):
+                raise Unfit(node, reason)
+            if isinstance(op, BatchNorm):
+                given |= {
+                    name: value for name, value in zip(_NORM_STATE, self._operands(node)[1:], strict=True) if value
+                }
+                tail = replace(tail, norm=_norm(node, op, x, given), out_dtype=self._normalised_type(chain, node, x))
+            elif isinstance(op, Scale):
+                given["factors"] = factors = self.values[node.parameters[0]]
+                wanted = View.dense((x.view.shape[0], *[1] * (len(x.view.shape) - 1)))
+                if factors.learns or not factors.is_like(wanted, tail.out_dtype):
+                    raise Unfit(node, "the factors are not one constant a sample, of the image's type")
+            elif isinstance(op, Add) and chain.residual is not None:
+                if not self.values[chain.residual].is_like(x.view, tail.out_dtype):
+                    raise Unfit(node, "the residual differs from the output in shape, layout or type")
+                given["residual"] = self.steps.like(self.values[chain.residual], x.view, tail.out_dtype)
+            elif isinstance(op, Activation):
+                if op.op.kind == "softplus" and self.context.autocast and self.context.device.type == "cuda":
+                    raise Unfit(node, "autocast gives softplus a float32 output")
+                tail = replace(tail, activation=op.op)
+            elif isinstance(op, MaxPool):
+                if not pooling.applies(op.pool, x.view, target.type):
+                    raise Unfit(node, "a max-pool is fused only on the GPU, in channels-last, up to 3x3")
+                tail = replace(tail, pool=op.pool)
+        tail = replace(tail, operands=frozenset(given))
+        if x.learns or any(value.learns for value in given.values()):
+            tail = replace(tail, slope=_slope(tail, target))
+        if tail.slope is Slope.FROM_INPUTS and "residual" in given:
+            given["residual"] = self._private(given["residual"])
+        return tail
+
+    def _normalised_type(self, chain: Chain, node: Node, x: Value) -> torch.dtype:
+        own = self.values[node.parameters[0]].dtype if getattr(node.op, "frozen", False) else x.dtype
+        readers = [reader for reader in self.graph.nodes if chain.output in reader.inputs]
+        is_cast_back = readers and all(isinstance(reader.op, Conv) for reader in readers) and not chain.find(Add)
+        if own is x.dtype or (is_cast_back and self.context.autocast is x.dtype and not chain.find(Scale)):
+            return x.dtype
+        if self.context.target.type != "cuda":
+            raise Unfit(node, "a frozen BatchNorm widens its input, which the CPU's passes do not")
+        return own
+
+    def _widens(self, chain: Chain, problem: Problem, tail: Tail) -> bool:
+        """Whether the convolution's output is best never stored, and its statistics taken from its input."""
+        if self.context.symbolic or self.context.target.type != "cuda" or problem.geometry != POINTWISE:
+            return False
+        if problem.epilogue or problem.dtype is not torch.bfloat16 or tail.norm_dtype is not torch.float32:
+            return False
+        if not tail.training or tail.pool or "factors" in tail.operands or not {"gamma", "beta"} <= tail.operands:
+            return False
+        is_private = chain.output != self.graph.output  # unlike stock's ReLU6, this path saves the output
+        if tail.activation not in (IDENTITY, RELU, *[_RELU6] * is_private) or problem.w.shape[2:] != (1, 1):
+            return False
+        x, w, y = problem.x, problem.w, problem.y
+        is_dense = x.is_channels_last and not x.is_contiguous and y.is_channels_last and w.is_contiguous
+        return is_dense and expansion.pays(x.shape[1], y, self.context.target)
+
+    def _widening(
+        self, chain: Chain, problem: Problem, tail: Tail, operands: dict[str, Value], given: dict[str, Value]
+    ) -> Value:
+        assert tail.norm is not None
+        x, w = (self.steps.like(operands[name], problem.views[name], problem.dtype) for name in "xw")
+        state = {name: value for name, value in given.items() if name in _NORM_STATE}
+        problem = replace(problem, aligned=True)
+        found = self.steps.add(Moments(tail, problem.x.shape[1]), x=x, w=w, **state)
+        y = self.steps.add(Convolve(problem), x=x, w=w)["y"]
+        given = {name: value for name, value in given.items() if name != "batches"}
+        given |= {"mean": found["batch_mean"], "variance": found["batch_variance"]}
+        # The next block's backward-data can apply a mask. Otherwise the output tells the slope.
+        masks = tail.slope is Slope.FROM_MASK and tail.activation == RELU and chain.output != self.graph.output
+        slope = Slope.FROM_MASK if masks and self.context.target.arch == 90 else None
+        applied = replace(tail, operands=frozenset(given), norm=tail.norm._replace(training=False), slope=slope)
+        return self.steps.add(Pass(applied, after_moments=True), x=y, **given)["out"]
+
+
+def _slope(tail: Tail, target: Device) -> Slope:
+    kind = tail.activation.kind
+    if tail.activation == IDENTITY:
+        return Slope.NONE
+    if tail.norm is None and kind in INVERTIBLE:
+        return Slope.FROM_OUTPUT
+    masks = "residual" in tail.operands and kind in TWO_SLOPES and target.type == "cuda"
+    return Slope.FROM_MASK if masks else Slope.FROM_INPUTS
+
+
+def _norm(node: Node, op: BatchNorm, x: Value, given: dict[str, Value]) -> Norm:
+    """Whatever stock would refuse is unfit, so that stock does."""
+    view, tables = x.view, [given[name] for name in _NORM_STATE[:4] if name in given]
+    if not x.aligned or view not in (View.dense(view.shape), View.dense(view.shape, len(view.shape) > 3)):
+        raise Unfit(node, "BatchNorm's input is neither contiguous nor channels-last")
+    if op.training and view.numel == view.shape[1]:
+        raise Unfit(node, "there is one value a channel")
+    if ("mean" in given) != ("variance" in given) or not ("mean" in given or op.training):
+        raise Unfit(node, "BatchNorm lacks running statistics")
+    momentum = 0.0 if op.momentum is None and "batches" in given else op.momentum
+    if momentum is None or not (momentum >= 0 and (op.eps > 0 or (op.eps == 0 and not op.training))):
+        raise Unfit(node, "BatchNorm's eps or momentum is not a positive number")
+    dtype = tables[0].dtype if tables else x.dtype
+    if dtype is not x.dtype and (dtype is not torch.float32 or x.dtype.itemsize != 2):
+        raise Unfit(node, f"BatchNorm is in {dtype} and its input in {x.dtype}")
+    if not all(table.is_like(View.dense(view.shape[1:2]), dtype) for table in tables):
+        raise Unfit(node, "BatchNorm's tensors do not match its input")
+    if "mean" in given and (given["mean"].learns or given["variance"].learns):
+        raise Unfit(node, "BatchNorm's running statistics require gradients")
+    if "batches" in given and (given["batches"].view.numel, given["batches"].dtype) != (1, torch.int64):
+        raise Unfit(node, "BatchNorm's counter of batches is not one integer")
+    return Norm(op.eps, dtype, op.training, op.momentum if op.training else 0.0)

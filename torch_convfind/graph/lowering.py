@@ -1,0 +1,166 @@
+"""Turns a routine into a program: applies the rules, asks Find for each convolution, and loads every kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.plan import Plan
+from ..core.policy import Policy
+from ..core.problem import Problem, cudnn_benchmarks, tf32_allowed
+from ..dispatch import choosing, foresight
+from ..dispatch.cache import Choice, choose_for, key_of
+from ..dispatch.scope import Scope, state
+from ..runtime import compiler, source
+from ..runtime.executable import Executable, debugging, sequence
+from . import hardware, rules
+from .schedule import Routine
+from .steps import Convolve, Step, Steps, Value
+
+Function = Callable[..., list[Any]]
+
+
+class Program:
+    """`run` takes a list of the routine's inputs, which it empties, and returns the results.
+
+    It is made to be run at once, and counts that run. Before any other, call `renew`.
+    """
+
+    def __init__(self, routine: Routine, device: torch.device, scope: Scope) -> None:
+        self._device, self._scope, self._is_debugged = device, scope, debugging.on
+        self._asked: dict[Hashable, Choice] = {}
+        results = {value for value in routine.results if value}
+        self.steps = rules.fuse(routine.steps, results, hardware.target(device), self._accepts)
+        self._served = [
+            [self._choose(problem) for problem in getattr(step.work, "problems", ())] for step in self.steps
+        ]
+        functions = [
+            choices[0].executable.entry if isinstance(step.work, Convolve) else _function(step.work, device)
+            for step, choices in zip(self.steps, self._served, strict=True)
+        ]
+        self.run = _sequence(replace(routine, steps=self.steps), functions, device)
+        self.choices = [choice for choices in self._served for choice in choices]
+        self.is_interim = any(choice.interim for choice in self._asked.values())
+        self._usages = [(choice.usage, choice.verdict) for choice in self.choices]
+        self._generation = -1
+        for choice in self.choices:
+            choice.count()
+
+    def _choose(self, problem: Problem) -> Choice:
+        problem = as_it_runs(problem)
+        choice = self._asked[key_of(problem, self._device)] = choose_for(problem, self._device, self._scope)
+        return choice
+
+    def _accepts(self, problem: Problem, needs: rules.Needs) -> bool:
+        choice = self._choose(problem)
+        return not choice.is_stock if needs == "kernel" else choice.interim or choice.verdict.source != "stock"
+
+    def renew(self) -> bool:
+        """Counts one more run for the report. Or returns False, if the dispatcher may now choose otherwise."""
+        if self._generation != state.generation or self._is_debugged is not debugging.on:
+            table = self._scope.choices
+            if self._is_debugged is not debugging.on or any(table.get(k) is not c for k, c in self._asked.items()):
+                return False
+            if self.is_interim:  # such a choice counts towards its own end
+                for choice in self.choices:
+                    choice.count()
+                return True
+            self._generation = state.generation
+        for usage, verdict in self._usages:
+            usage.calls += 1
+            usage.last = verdict
+        return True
+
+    @property
+    def solvers(self) -> list[str]:
+        """Of each step. A pass has none."""
+        return [choices[0].verdict.solver if choices else "" for choices in self._served]
+
+
+def as_it_runs(problem: Problem) -> Problem:
+    """With torch's flags as they are now, which may differ between forward and backward."""
+    if problem.device != "cuda":
+        return problem
+    return replace(problem, tf32=problem.dtype is torch.float32 and tf32_allowed(), benchmark=cudnn_benchmarks())
+
+
+def _plan(work: Any, device: torch.device) -> Plan:
+    return work.plan(hardware.target(device)) if hasattr(work, "plan") else Plan(())
+
+
+@functools.lru_cache(maxsize=4096)
+def loaded(work: Any, device: torch.device) -> Executable | None:
+    """None for work that is left to torch."""
+    if not (plan := _plan(work, device)).steps:
+        return None
+    outputs = work.outputs(hardware.target(device))
+    return Executable(plan, work.inputs, outputs, device, str(work), hardware.launcher(device))
+
+
+def _function(work: Any, device: torch.device) -> Function:
+    executable = loaded(work, device)
+    return executable.entry if executable else work.in_torch
+
+
+def _sequence(routine: Routine, functions: Sequence[Function], device: torch.device) -> Function:
+    """Each tensor is freed after the last step that reads it."""
+    slots: dict[object, int] = {value: slot for slot, value in enumerate([None, *routine.inputs])}
+    calls, last_use, target = [], {}, hardware.target(device)
+    for place, step in enumerate(routine.steps):
+        reads = [slots[step.inputs.get(name)] for name in step.work.inputs]
+        writes = [
+            slots.setdefault(step.outputs.get(name) or object(), len(slots)) for name in step.work.outputs(target)
+        ]
+        last_use |= dict.fromkeys((*reads, *writes), place)
+        calls.append((functions[place], reads, writes, list[int]()))
+    results = [slots[value] for value in routine.results]
+    for slot in set(range(1, len(slots))).difference(results) if calls else ():
+        calls[last_use.get(slot, 0)][-1].append(slot)
+    return sequence(len(routine.inputs), len(slots), calls, results)
+
+
+def adapted(routine: Routine, tensors: Sequence[Tensor]) -> Routine:
+    """The routine for tensors that may be in other layouts: gradients are, and so is what saving hooks hand back."""
+    copies, inputs = Steps(hardware.target(tensors[0].device)), []
+    for wanted, tensor in zip(routine.inputs, tensors, strict=True):
+        given = Value.of(tensor)
+        if (
+            given.view.shape != wanted.view.shape
+            or given.dtype is not wanted.dtype
+            or tensor.device != tensors[0].device
+        ):
+            raise RuntimeError(
+                f"backward expected a {wanted.dtype} tensor of shape {list(wanted.view.shape)} on {tensors[0].device}, "
+                f"and got a {given.dtype} one of shape {list(given.view.shape)} on {tensor.device}"
+            )
+        if given.is_like(*wanted.operand) and given.aligned >= wanted.aligned and not tensor.is_neg():
+            inputs.append(wanted)
+        else:
+            inputs.append(given)
+            copies.copy(given, *wanted.operand)
+            copies.written[-1].outputs["result"] = wanted
+    return Routine(inputs, [*copies.written, *routine.steps], routine.results)
+
+
+def compile_ahead(routine: Routine, device: torch.device, scope: Scope, soon: bool) -> None:
+    """Starts on the kernels that lowering will probably want, on idle cores."""
+    if device.type != "cuda" or choosing.is_deterministic():
+        return
+    searches = choosing.will_search(scope.session, 1)
+    target, policy = hardware.target(device), scope.policy if searches else Policy(scope.policy.selections)
+    steps: Sequence[Step] = rules.fuse(routine.steps, {one for one in routine.results if one}, target, lambda *_: True)
+    for step in steps:
+        if not isinstance(step.work, Convolve):
+            compiler.compile_ahead(_sources(step.work, device), target.arch, soon)
+        elif foresight.is_new(problem := as_it_runs(step.work.problem), target, policy):
+            foresight.compile_ahead([problem], target, policy, soon)
+
+
+@functools.lru_cache(maxsize=4096)
+def _sources(work: Hashable, device: torch.device) -> list[str]:
+    return [source.translation_unit(launch) for launch in _plan(work, device).launches]

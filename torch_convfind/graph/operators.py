@@ -1,0 +1,190 @@
+"""The operators that the planner knows, each with a reference in torch, and graphs of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..algorithms.passes.tail import Pool
+from ..core.epilogue import ACTIVATIONS, Op
+from ..core.problem import Geometry
+
+
+@dataclass(frozen=True)
+class Conv:
+    """Of an image, a weight and a bias."""
+
+    geometry: Geometry
+    images: ClassVar[int] = 1
+    """How many of the inputs are images. The others are parameters, which a region never computes."""
+
+    def __str__(self) -> str:
+        return "conv"
+
+
+@dataclass(frozen=True)
+class BatchNorm:
+    """Of an image, the running mean and variance, gamma, beta, and the counter of batches, which it raises."""
+
+    training: bool  # normalises by the batch's statistics, and updates the running ones
+    momentum: float | None  # None: a plain average over the counted batches
+    eps: float
+    frozen: bool = False  # written as arithmetic, so the output has the wider of its own and the input's types
+    images: ClassVar[int] = 1
+
+    def reference(self, x: Tensor, *state: Tensor | None) -> Tensor:
+        (mean, variance, gamma, beta, batches), momentum = state, self.momentum
+        if self.frozen:
+            mean, variance, gamma, beta = (one.reshape(1, -1, *[1] * (x.dim() - 2)) for one in state if one is not None)
+            scale = gamma * (variance + self.eps).rsqrt()
+            return x * scale + (beta - mean * scale)
+        if batches is not None and momentum is None:
+            return averaged_batch_norm(x, mean, variance, gamma, beta, batches, self.eps)
+        if batches is not None:
+            batches.add_(1)
+        return F.batch_norm(x, mean, variance, gamma, beta, self.training, momentum, self.eps)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        return "batch_norm"
+
+
+def averaged_batch_norm(
+    x: Tensor, mean: Any, variance: Any, gamma: Any, beta: Any, batches: Tensor, eps: float
+) -> Tensor:
+    """Training with `momentum=None`. Unlike stock's modules it never reads the counter as a number, so it traces."""
+    batches.add_(1)
+    latest = [None if running is None else torch.zeros_like(running) for running in (mean, variance)]
+    y = F.batch_norm(x, latest[0], latest[1], gamma, beta, True, 1.0, eps)
+    for running, value in zip((mean, variance), latest, strict=True):
+        if running is not None and x.numel():
+            running.add_((value - running) / batches)
+    return y
+
+
+@dataclass(frozen=True)
+class Scale:
+    """An image times one factor a sample, as in drop-path."""
+
+    images: ClassVar[int] = 1
+
+    def reference(self, x: Tensor, factors: Tensor) -> Tensor:
+        return x * factors
+
+    def __str__(self) -> str:
+        return "drop_path"
+
+
+@dataclass(frozen=True)
+class Add:
+    """No operator changes an image. `in_place` says that the sum has its first operand's type and strides."""
+
+    in_place: bool = False
+    images: ClassVar[int] = 2
+
+    def reference(self, first: Tensor, second: Tensor) -> Tensor:
+        return _like(first, first + second) if self.in_place else first + second
+
+    def __str__(self) -> str:
+        return "residual"
+
+
+@dataclass(frozen=True)
+class Activation:
+    op: Op
+    in_place: bool = False
+    images: ClassVar[int] = 1
+
+    def reference(self, x: Tensor) -> Tensor:
+        result = ACTIVATIONS[self.op.kind](x, *self.op.args)
+        return _like(x, result) if self.in_place else result
+
+    def __str__(self) -> str:
+        return str(self.op)
+
+
+@dataclass(frozen=True)
+class MaxPool:
+    pool: Pool
+    images: ClassVar[int] = 1
+
+    def reference(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, *self.pool)
+
+    def __str__(self) -> str:
+        return "max_pool"
+
+
+@dataclass(frozen=True)
+class Cast:
+    """What autocast does to a convolution's image."""
+
+    dtype: torch.dtype
+    images: ClassVar[int] = 1
+
+    def reference(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+    def __str__(self) -> str:
+        return "cast"
+
+
+def _like(target: Tensor, result: Tensor) -> Tensor:
+    is_alike = result.dtype == target.dtype and result.stride() == target.stride()
+    return result if is_alike else torch.empty_like(target).copy_(result)
+
+
+Operator: TypeAlias = Conv | BatchNorm | Scale | Add | Activation | MaxPool | Cast
+Convolver: TypeAlias = Callable[[Tensor, Tensor, Tensor | None, Geometry], Tensor]
+
+
+class Node(NamedTuple):
+    """Values are known by number. None stands for an operand that is left out."""
+
+    op: Operator
+    inputs: tuple[int | None, ...]
+    output: int
+
+    @property
+    def images(self) -> tuple[int, ...]:
+        return tuple(number for number in self.inputs[: self.op.images] if number is not None)
+
+    @property
+    def parameters(self) -> tuple[int, ...]:
+        return tuple(number for number in self.inputs[self.op.images :] if number is not None)
+
+
+class Graph(NamedTuple):
+    """Nodes in the order in which they run. Only the last one's output is returned."""
+
+    inputs: tuple[int, ...]
+    nodes: tuple[Node, ...]
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node]) -> Graph:
+        made = {node.output for node in nodes}
+        read = (number for node in nodes for number in node.inputs if number is not None and number not in made)
+        return cls(tuple(dict.fromkeys(read)), tuple(nodes))
+
+    @property
+    def output(self) -> int:
+        return self.nodes[-1].output
+
+    def reference(self, inputs: Sequence[Tensor], convolve: Convolver, again: bool = False) -> Tensor:
+        """The output, an operator at a time. Computing it `again` leaves the running statistics alone."""
+        values: dict[int | None, Tensor] = dict(zip(self.inputs, inputs, strict=True))
+        last_reader = {number: node for node in self.nodes for number in node.inputs}
+        for node in self.nodes:
+            op, operands = node.op, [values.get(number) for number in node.inputs]
+            if again and isinstance(op, BatchNorm) and op.training:
+                op, operands = BatchNorm(True, 0.0, op.eps), [operands[0], None, None, *operands[3:5], None]
+            run: Callable[..., Tensor] = convolve if isinstance(op, Conv) else op.reference
+            values[node.output] = run(*operands, op.geometry) if isinstance(op, Conv) else run(*operands)
+            for number in node.inputs:
+                if last_reader[number] is node:
+                    values.pop(number, None)
+        return values[self.output]

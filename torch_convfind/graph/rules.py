@@ -1,0 +1,259 @@
+"""Fusions. Each rule looks at a step and the one that made its input, and proposes the steps to run in their place.
+
+A proposal is a problem for Find, which times a kernel that does all of it against a convolution and a pass.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+
+from ..algorithms.passes.tail import IDENTITY, Slope, Tail
+from ..core.device import Device
+from ..core.epilogue import (
+    BIAS,
+    GATE,
+    MASK,
+    NORM_ACTIVATIONS,
+    PROLOGUE_ACTIVATIONS,
+    RESIDUAL,
+    SCALE_SHIFT,
+    STATISTICS,
+    Ops,
+    batch_norm,
+    norm_gradient,
+)
+from ..core.problem import Problem
+from .steps import Convolve, Moments, MomentsGradient, NormGradient, Pass, PassGradient, Step, Sum, Value
+
+Needs: TypeAlias = Literal["record", "kernel"]
+"""Of a proposed problem: that Find has or will have a record of it, or that one of our kernels serves it."""
+
+
+class Proposal(NamedTuple):
+    """What takes the place of the maker of a value, and of its reader."""
+
+    maker: Step | None
+    reader: Step | None
+    needs: Needs | None = None
+
+    @property
+    def problem(self) -> Problem:
+        return next(step.work.problem for step in (self.maker, self.reader) if step and isinstance(step.work, Convolve))
+
+
+@dataclass
+class Pair:
+    """A step, and the first to read its first output."""
+
+    maker: Step
+    reader: Step
+    is_private: bool  # nothing else reads that value
+    results: Collection[Value]  # what is saved or returned
+    target: Device
+
+    @property
+    def value(self) -> Value:
+        return next(iter(self.maker.outputs.values()))
+
+    def convolution(self, direction: str) -> Problem | None:
+        work = self.maker.work
+        return work.problem if isinstance(work, Convolve) and work.problem.direction == direction else None
+
+    def extended(self, epilogue: Ops, inputs: dict[str, Value], outputs: dict[str, Value]) -> Step:
+        """The making convolution with more in its epilogue. Raises ValueError if there is no such problem."""
+        maker = self.maker
+        assert isinstance(maker.work, Convolve)
+        plain, aligned = maker.work.problem, all(value.aligned for value in inputs.values())
+        problem = replace(plain, epilogue=plain.epilogue + epilogue, aligned=plain.aligned and aligned)
+        known = maker.outputs | outputs
+        written = {name: known.get(name) or Value(*operand) for name, operand in problem.outputs.items()}
+        return Step(Convolve(problem), maker.inputs | inputs, written, maker.origin)
+
+
+Rule: TypeAlias = Callable[[Pair], Proposal | None]
+
+
+def _as_epilogue(tail: Tail) -> Ops:
+    present = (
+        BIAS if "bias" in tail.operands else None,
+        tail.norm and batch_norm(float(tail.norm.eps), "gamma" in tail.operands, tail.norm_dtype is torch.float32),
+        RESIDUAL if "residual" in tail.operands else None,
+        tail.activation if tail.activation != IDENTITY else None,
+        MASK if tail.slope is Slope.FROM_MASK else None,
+    )
+    return tuple(op for op in present if op)
+
+
+def epilogue(pair: Pair) -> Proposal | None:
+    """A pass that needs no statistics, and whose input backward does not need, joins the convolution."""
+    reader = pair.reader
+    if not (pair.convolution("fwd") and pair.is_private and isinstance(reader.work, Pass)):
+        return None
+    tail, operands = reader.work.tail, dict(reader.inputs)
+    if (
+        operands.pop("x") is not pair.value
+        or tail.training
+        or "factors" in operands
+        or ("gamma" in operands) != ("beta" in operands)
+    ):
+        return None
+    if tail.out_dtype is not tail.dtype or reader.outputs.get("coefficients") in pair.results:
+        return None
+    if tail.pool:
+        image = Value(tail.view, tail.dtype)
+        pooling = replace(
+            reader, work=Pass(Tail(tail.view, tail.dtype, tail.dtype, pool=tail.pool)), inputs={"x": image}
+        )
+        return Proposal(pair.extended(_as_epilogue(tail), operands, {"y": image}), pooling)
+    fused = pair.extended(_as_epilogue(tail), operands, {"y": reader.outputs["out"], **reader.outputs})
+    return Proposal(None, fused, "kernel" if reader.work.after_moments else None)  # stock would make many passes
+
+
+def statistics(pair: Pair) -> Proposal | None:
+    """A training BatchNorm's statistics come from the convolution's epilogue."""
+    reader = pair.reader
+    if not (pair.convolution("fwd") and isinstance(reader.work, Pass) and reader.work.tail.training):
+        return None
+    if reader.inputs["x"] is not pair.value or pair.maker.origin != reader.origin:
+        return None
+    maker, tail = pair.extended((STATISTICS,), {}, {}), reader.work.tail
+    work = Pass(replace(tail, operands=tail.operands | {"statistics"}))
+    return Proposal(
+        maker, replace(reader, work=work, inputs=reader.inputs | {"statistics": maker.outputs["statistics"]})
+    )
+
+
+def residual_gradient(pair: Pair) -> Proposal | None:
+    """The convolution that makes a value's second gradient adds the first."""
+    maker, reader = pair.maker.work, pair.reader
+    if not (isinstance(maker, Convolve) and isinstance(reader.work, Sum) and pair.is_private):
+        return None
+    if maker.problem.epilogue not in ((), (BIAS,)) or reader.inputs["first"] is pair.value:
+        return None
+    total = {maker.problem.output: reader.outputs["result"]}
+    return Proposal(None, pair.extended((RESIDUAL,), {"residual": reader.inputs["first"]}, total))
+
+
+def _is_usual_training(tail: Tail, target: Device) -> bool:
+    """Whether Hopper's convolutions can do parts of this pass."""
+    is_affine = tail.training and tail.norm_dtype is torch.float32 and {"gamma", "beta"} <= tail.operands
+    if target.arch != 90 or not is_affine or tail.pool or "factors" in tail.operands or tail.slope is None:
+        return False
+    view = tail.view
+    return (
+        tail.dtype is tail.out_dtype and tail.dtype.itemsize == 2 and view.is_channels_last and view.shape[1] % 8 == 0
+    )
+
+
+def _is_dense(pair: Pair) -> bool:
+    problem = pair.convolution("bwd_data")
+    return problem is not None and problem.geometry.groups == 1 and pair.reader.inputs.get("grad") is pair.value
+
+
+def gradient_sums(pair: Pair) -> Proposal | None:
+    """Backward-data takes the sums of the BatchNorm that made its input, after applying the activation's mask."""
+    reader = pair.reader
+    if not (_is_dense(pair) and isinstance(reader.work, PassGradient)):
+        return None
+    tail, saved = reader.work.tail, reader.inputs
+    if not _is_usual_training(tail, pair.target):
+        return None
+    inputs, outputs = {"raw": saved["x"], "coefficients": saved["coefficients"]}, dict(reader.outputs)
+    if tail.slope is Slope.FROM_MASK and tail.activation.kind in ("relu", "clamp") and pair.is_private:
+        ops: Ops = (GATE, norm_gradient(IDENTITY))
+        inputs["mask"], outputs["x"] = saved["kept"], outputs["g"]
+    elif "g" not in outputs and tail.activation.kind in NORM_ACTIVATIONS:
+        ops = (norm_gradient(tail.activation),)
+    else:
+        return None
+    maker = pair.extended(ops, inputs, outputs)
+    rest = saved | {"grad": maker.outputs["x"], "corrections": maker.outputs["corrections"]}
+    return Proposal(maker, Step(NormGradient(tail), rest, {"grad_x": outputs["grad_x"]}, reader.origin), "record")
+
+
+def gate(pair: Pair) -> Proposal | None:
+    """Backward-data applies the mask of the widening convolution that made its input."""
+    reader = pair.reader
+    if not (
+        _is_dense(pair) and pair.is_private and isinstance(reader.work, MomentsGradient) and "mask" in reader.inputs
+    ):
+        return None
+    masked, work = reader.outputs["g"], replace(reader.work, tail=replace(reader.work.tail, activation=IDENTITY))
+    inputs = {name: value for name, value in reader.inputs.items() if name not in ("out", "mask")} | {"grad": masked}
+    maker = pair.extended((GATE,), {"mask": reader.inputs["mask"]}, {"x": masked})
+    return Proposal(maker, replace(reader, work=work, inputs=inputs), "record")
+
+
+def prologue(pair: Pair) -> Proposal | None:
+    """The reader of a BatchNorm's output normalises as it loads, and writes the result for backward."""
+    maker, reader = pair.maker, pair.reader
+    if not isinstance(maker.work, Pass) or reader.inputs.get("x") is not pair.value:
+        return None
+    tail = maker.work.tail
+    if not _is_usual_training(tail, pair.target) or tail.activation.kind not in PROLOGUE_ACTIVATIONS:
+        return None
+    # While the raw and the finished image both fit in the L2 cache, a pass costs next to nothing.
+    if "residual" in tail.operands or tail.view.is_contiguous or 4 * tail.view.numel <= pair.target.l2_bytes:
+        return None
+    ops = (SCALE_SHIFT,) if tail.activation == IDENTITY else (SCALE_SHIFT, tail.activation)
+    deferred, raw = replace(maker, work=Pass(tail, deferred=True)), maker.inputs["x"]
+    if isinstance(reader.work, Moments):
+        inputs = reader.inputs | {"raw": raw, "raw_coefficients": maker.outputs["coefficients"]}
+        return Proposal(deferred, replace(reader, work=replace(reader.work, prologue=ops), inputs=inputs))
+    if not isinstance(reader.work, Convolve) or reader.inputs.get("residual") is pair.value:
+        return None
+    problem = reader.work.problem  # a wider 3x3 layer would repeat the prologue for every tap, so no kernel has one
+    if problem.geometry.stride != (1, 1) or problem.geometry.groups > 1:
+        return None
+    if problem.w.shape[2:] != (1, 1) and problem.w.shape[1] > 64:
+        return None
+    inputs = reader.inputs | {"raw": raw, "coefficients": maker.outputs["coefficients"]}
+    return Proposal(deferred, replace(reader, work=Convolve(replace(problem, prologue=ops)), inputs=inputs), "record")
+
+
+RULES: list[Rule] = [epilogue, statistics, residual_gradient, gradient_sums, gate, prologue]
+
+
+class _Editor:
+    """Steps by their places, with the places that read each value."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps: list[Step | None] = [None] * len(steps)
+        self.readers: defaultdict[Value, list[int]] = defaultdict(list)
+        for place, step in enumerate(steps):
+            self.put(place, step)
+
+    def put(self, place: int, step: Step | None) -> None:
+        for value in old.inputs.values() if (old := self.steps[place]) else ():
+            self.readers[value].remove(place)
+        for value in step.inputs.values() if step else ():
+            self.readers[value].append(place)
+        self.steps[place] = step
+
+
+def fuse(
+    steps: Sequence[Step], results: Collection[Value], target: Device, accepts: Callable[[Problem, Needs], bool]
+) -> list[Step]:
+    """The steps after every rule. `accepts` says whether a problem has what its proposal needs."""
+    editor = _Editor(steps)
+    for rule, first in itertools.product(RULES, range(len(steps))):
+        maker = editor.steps[first]
+        value = next(iter(maker.outputs.values()), None) if maker else None
+        if not (maker and value and (readers := editor.readers[value])):
+            continue
+        reader = editor.steps[second := min(readers)]
+        assert reader is not None
+        try:
+            proposal = rule(Pair(maker, reader, len(readers) == 1 and value not in results, results, target))
+        except ValueError:
+            continue
+        if proposal and (not proposal.needs or accepts(proposal.problem, proposal.needs)):
+            editor.put(first, proposal.maker)
+            editor.put(second, proposal.reader)
+    return [step for step in editor.steps if step]

@@ -1,0 +1,324 @@
+"""The planner's output: steps that read and write named values. Sizes may be symbolic until the steps are lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from ..algorithms import aten
+from ..algorithms.passes import batchnorm, expansion, turn_filters
+from ..algorithms.passes.pointwise import pointwise
+from ..algorithms.passes.tail import Tail
+from ..algorithms.passes.transpose import transpose
+from ..algorithms.passes.walk import MOST_ROWS
+from ..core.device import Device
+from ..core.epilogue import Ops
+from ..core.plan import Plan
+from ..core.problem import DTYPE_NAMES, VECTOR_BYTES, Operand, Problem
+from ..core.view import View
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor that exists when the steps run."""
+
+    view: View
+    dtype: torch.dtype
+    learns: bool = False  # its gradient is wanted
+    aligned: bool = True  # its memory starts on a vector's boundary, and holds its values as they are
+
+    @classmethod
+    def of(cls, tensor: Tensor, learns: bool = False) -> Value:
+        aligned = tensor.data_ptr() % VECTOR_BYTES == 0 and not tensor.is_neg()
+        return cls(View(tuple(tensor.shape), tensor.stride()), tensor.dtype, learns, aligned)
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.view, self.dtype)
+
+    def is_like(self, view: View, dtype: torch.dtype) -> bool:
+        own = self.view
+        return (self.dtype, own.shape, own.significant_strides) == (dtype, view.shape, view.significant_strides)
+
+
+class Work(Protocol):
+    """What a step does."""
+
+    @property
+    def inputs(self) -> Sequence[str]: ...
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]: ...
+
+
+@dataclass(eq=False)
+class Step:
+    work: Work
+    inputs: dict[str, Value]
+    outputs: dict[str, Value]
+    origin: int | None = None  # the output of the first operator of its chain
+
+
+@dataclass
+class Steps:
+    """A list of steps that is being written."""
+
+    target: Device
+    written: list[Step] = field(default_factory=list)
+    origin: int | None = None
+
+    def add(self, work: Work, **given: Value | None) -> dict[str, Value]:
+        inputs = {name: value for name, value in given.items() if value is not None}
+        learns = any(value.learns for value in inputs.values())
+        outputs = {name: Value(*operand, learns) for name, operand in work.outputs(self.target).items()}
+        self.written.append(Step(work, inputs, outputs, self.origin))
+        return outputs
+
+    def copy(self, value: Value, view: View, dtype: torch.dtype, is_weight: bool = False) -> Value:
+        return self.add(Copy(value.operand, Operand(view, dtype), value.aligned, is_weight), source=value)["result"]
+
+    def like(self, value: Value, view: View, dtype: torch.dtype, is_weight: bool = False) -> Value:
+        """The value, or an aligned copy if it has another layout or type. Only a weight may stay unaligned."""
+        is_fit = value.is_like(view, dtype) and (value.aligned or is_weight)
+        return value if is_fit else self.copy(value, view, dtype, is_weight)
+
+
+@dataclass(frozen=True)
+class Convolve:
+    """One direction of a convolution, by the solver that Find picks."""
+
+    problem: Problem
+
+    @property
+    def problems(self) -> Sequence[Problem]:
+        return (self.problem,)
+
+    @property
+    def inputs(self) -> Sequence[str]:
+        return tuple(self.problem.inputs)
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return self.problem.outputs
+
+    def __str__(self) -> str:
+        return f"{self.problem.direction} {self.problem}"
+
+
+@dataclass(frozen=True)
+class StockGradients:
+    """The directions that stock serves, as one call: that saves host time, and shares changes of layout."""
+
+    problems: tuple[Problem, ...]
+    with_bias: bool
+    inputs: ClassVar = ("y", "x", "w")
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        first, outputs = self.problems[0], {one.output: one.outputs[one.output] for one in self.problems}
+        return outputs | ({"bias": Operand(View.dense(first.y.shape[1:2]), first.dtype)} if self.with_bias else {})
+
+    def in_torch(self, y: Tensor, x: Tensor, w: Tensor) -> list[Tensor]:
+        views = {problem.output: problem.output_view for problem in self.problems}
+        found = aten.gradients(y, x, w, self.problems[0].geometry, ("x" in views, "w" in views, self.with_bias))
+        gradients = [_laid_out(found["xw".index(name)], view) for name, view in views.items()]
+        return [*gradients, found[2]] if self.with_bias else gradients
+
+
+def _laid_out(tensor: Tensor, view: View) -> Tensor:
+    is_fit = tensor.stride() == view.strides or Value.of(tensor).is_like(view, tensor.dtype)
+    return tensor if is_fit else tensor.new_empty_strided(*view).copy_(tensor)
+
+
+def _described(tail: Tail) -> str:
+    present = {
+        "bias": "bias" in tail.operands,
+        "batch_norm": tail.norm,
+        "drop_path": "factors" in tail.operands,
+        "residual": "residual" in tail.operands,
+        str(tail.activation): tail.activation.kind != "identity",
+        "max_pool": tail.pool,
+    }
+    return " + ".join(name for name, is_there in present.items() if is_there)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One trip through memory. If `deferred`, it makes only the coefficients, and a prologue writes `out`."""
+
+    tail: Tail
+    deferred: bool = False
+    after_moments: bool = False  # its mean and variance are the batch's, which `Moments` has worked out
+    inputs: ClassVar = batchnorm.FORWARD_INPUTS
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return batchnorm.forward_outputs(self.tail, target)
+
+    def plan(self, target: Device) -> Plan:
+        return batchnorm.forward(self.tail, target, self.deferred)[0]
+
+    def __str__(self) -> str:
+        return "coefficients of batch_norm" if self.deferred else f"pass {_described(self.tail)}"
+
+
+@dataclass(frozen=True)
+class PassGradient:
+    """A reduction and a pass. Only with `parameters` does it make the gradients of gamma, and of beta or the bias."""
+
+    tail: Tail
+    parameters: bool
+    inputs: ClassVar = batchnorm.BACKWARD_INPUTS
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return batchnorm.backward_outputs(self.tail, self.parameters)
+
+    def plan(self, target: Device) -> Plan:
+        return batchnorm.backward(self.tail, target, self.parameters)[0]
+
+    def __str__(self) -> str:
+        return f"gradient of {_described(self.tail)}"
+
+
+@dataclass(frozen=True)
+class NormGradient:
+    """What is left of a `PassGradient` once backward-data has applied its mask and taken its sums."""
+
+    tail: Tail
+    inputs: ClassVar = batchnorm.RELAYED_INPUTS
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return {"grad_x": Operand(self.tail.view, self.tail.dtype)}
+
+    def plan(self, target: Device) -> Plan:
+        return batchnorm.relayed_backward(self.tail, target)[0]
+
+    def __str__(self) -> str:
+        return "gradient of batch_norm, from the sums"
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The statistics of a widening 1x1 convolution's output, from its input, as passes/expansion.cuh explains."""
+
+    tail: Tail
+    channels: int
+    prologue: Ops = ()
+    inputs: ClassVar = expansion.FORWARD_INPUTS
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return expansion.forward(self.tail, self.channels, target)[1]
+
+    def plan(self, target: Device) -> Plan:
+        return expansion.forward(self.tail, self.channels, target, self.prologue)[0]
+
+    def __str__(self) -> str:
+        return " ".join(["statistics from the input's covariance", *(f"{op}>" for op in self.prologue)])
+
+
+@dataclass(frozen=True)
+class MomentsGradient:
+    """The gradients of the parameters behind `Moments`, and the operands of the two convolutions for the input's."""
+
+    tail: Tail
+    w: View
+    inputs: ClassVar = expansion.BACKWARD_INPUTS
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return expansion.backward(self.tail, self.w, target)[1]
+
+    def plan(self, target: Device) -> Plan:
+        return expansion.backward(self.tail, self.w, target)[0]
+
+    def __str__(self) -> str:
+        return f"gradient of {_described(self.tail)} and of the weight"
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Into another type or a dense layout, by our own kernels where those are faster than torch's."""
+
+    source: Operand
+    result: Operand
+    aligned: bool = True
+    is_weight: bool = False
+    inputs: ClassVar = ("source",)
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return {"result": self.result}
+
+    def plan(self, target: Device) -> Plan:
+        (source, old), (result, new) = self.source, self.result
+        if target.type == "cuda" and self.aligned and old in DTYPE_NAMES and result.numel:
+            if source.significant_strides == result.significant_strides:
+                if {old.itemsize, new.itemsize} == {2, 4} and result.numel <= MOST_ROWS:
+                    return pointwise(Tail(View.dense((1, 1, result.numel)), old, new), target, "source", "result")[0]
+            elif self.is_weight:
+                layouts = {source.layout, result.layout}
+                if layouts == {"contiguous", "channels_last"} and turn_filters.applies(result.shape, old, new):
+                    return turn_filters.turn_filters(result.shape, old, new, result.is_channels_last)
+            elif old is new and 3 <= len(result.shape) <= 5:
+                if result.is_channels_last:
+                    return transpose(old, "source", source, "result", to_dense=True)
+                if source.is_channels_last:
+                    return transpose(old, "result", result, "source", to_dense=False)
+        return Plan(())
+
+    def in_torch(self, source: Tensor) -> list[Tensor]:
+        return [source.new_empty_strided(*self.result.view, dtype=self.result.dtype).copy_(source)]
+
+    def __str__(self) -> str:
+        view, dtype = self.result
+        return f"copy {'x'.join(map(str, view.shape))} to {DTYPE_NAMES.get(dtype, dtype)} {view.layout}"
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Of two gradients of one value."""
+
+    result: Operand
+    inputs: ClassVar = ("first", "second")
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return {"result": self.result}
+
+    def in_torch(self, first: Tensor, second: Tensor) -> list[Tensor]:
+        return [first + second]
+
+    def __str__(self) -> str:
+        return "sum of gradients"
+
+
+@dataclass(frozen=True)
+class Count:
+    """A pass that divides by the number of batches cannot be the one to raise it."""
+
+    inputs: ClassVar = ("batches",)
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return {}
+
+    def in_torch(self, batches: Tensor) -> list[Tensor]:
+        batches.add_(1)
+        return []
+
+    def __str__(self) -> str:
+        return "count the batch"
+
+
+@dataclass(frozen=True)
+class Restride:
+    """Gives axes of size one the strides that stock would, from which later operators take their layout."""
+
+    view: View
+    inputs: ClassVar = ("image",)
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return {}
+
+    def in_torch(self, image: Tensor) -> list[Tensor]:
+        image.as_strided_(*self.view)
+        return []
+
+    def __str__(self) -> str:
+        return "set strides"

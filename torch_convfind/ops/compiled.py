@@ -1,0 +1,215 @@
+"""A region under torch.compile: the planner runs on fake tensors, and each pass is one operator in the graph."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import SymInt, Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from ..core.bounded import BoundedDict
+from ..core.problem import Geometry
+from ..core.view import View
+from ..dispatch.cache import call_signature
+from ..dispatch.scope import state
+from ..graph import hardware
+from ..graph.forward import Context
+from ..graph.operators import BatchNorm, Graph
+from ..graph.schedule import Schedule, plan
+from ..graph.steps import Value
+from . import library
+from .arguments import autocast
+from .eligibility import autocast_dtype
+from .functional import convolve
+from .region import Fused, Planned, Region, Split
+
+Sizes: TypeAlias = Sequence[Any]
+"""Those of a region's sizes and strides that are symbolic, in order."""
+
+
+def is_fake(tensors: Sequence[Tensor]) -> bool:
+    is_usual = all(type(tensor) in (FakeTensor, FunctionalTensor) for tensor in tensors)
+    return is_usual and not torch._C._are_functorch_transforms_active()
+
+
+def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    operands = (x, w) if bias is None else (x, w, bias)
+    if not is_fake(operands) or x.device.type not in ("cpu", "cuda"):
+        return convolve(x, w, bias, geometry)
+    x, w, *rest = autocast(*operands)
+    return library.convolution(x, w, rest[0] if rest else None, *geometry)
+
+
+class _Input(NamedTuple):
+    numbers: tuple[int | None, ...]  # the sizes and then the strides. None stands for a symbol.
+    dtype: torch.dtype
+    learns: bool
+    is_state: bool  # the forward pass changes it
+
+
+class _Entry:
+    """What the two operators know of a region, by its key."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[_Input], context: Context) -> None:
+        self.graph, self.inputs, self.context = graph, inputs, context
+        self.key = hashlib.sha256(repr((graph, inputs, context)).encode()).hexdigest()[:24]
+        self.is_state = [one.is_state for one in inputs]
+        self._fused: BoundedDict[tuple[int, ...], Fused] = BoundedDict(64)
+        self.latest: Fused | None = None
+
+    def values(self, sizes: Sizes) -> list[Value]:
+        symbols, values = iter(sizes), []
+        for numbers, dtype, learns, is_state in self.inputs:
+            filled, rank = [next(symbols) if number is None else number for number in numbers], len(numbers) // 2
+            # State is never copied, and the passes take it at any address.
+            values.append(Value(View(tuple(filled[:rank]), tuple(filled[rank:])), dtype, learns, not is_state))
+        return values
+
+    def schedule(self, sizes: Sizes) -> Schedule:
+        is_symbolic = any(isinstance(size, SymInt) for size in sizes)
+        return Schedule.of(self.graph, self.values(sizes), self.context) if is_symbolic else self.fused(sizes).schedule
+
+    def fused(self, sizes: Sizes) -> Fused:
+        if (fused := self._fused.get(key := tuple(sizes))) is None:
+            schedule = Schedule.of(self.graph, self.values(sizes), self.context)
+            fused = self._fused[key] = Fused(self.graph, schedule, self.context)
+        return fused
+
+    def joined(self, inputs: Sequence[Tensor], changed: Sequence[Tensor]) -> list[Tensor]:
+        sources = iter(inputs), iter(changed)
+        return [next(sources[is_state]) for is_state in self.is_state]
+
+
+_entries: dict[str, _Entry] = {}
+
+
+def _new(routine: Any) -> dict[Value, int]:
+    """An operator returns no tensor twice, and none that it was given. This is the place of each among the results."""
+    given = set(routine.inputs)
+    return {value: place for place, value in enumerate(routine.results) if value and value not in given}
+
+
+_new_places = functools.lru_cache(maxsize=1024)(lambda runner: list(_new(runner.routine).values()))
+
+
+def _forward(inputs: Sequence[Tensor], changed: Sequence[Tensor], sizes: Sizes, key: str) -> Any:
+    entry = _entries[key]
+    fused = entry.latest = entry.fused(sizes)
+    tensors = entry.joined(inputs, changed)
+    results = fused.forward.program(state.scope, call_signature(*tensors), tensors).run(tensors)
+    return _returned([results[place] for place in _new_places(fused.forward)])
+
+
+def _backward(given: Sequence[Tensor], sizes: Sizes, key: str) -> list[Tensor]:
+    runner, tensors = _entries[key].fused(sizes).backward, list(given)
+    assert runner is not None
+    results = runner.program(state.scope, call_signature(*tensors), tensors).run(tensors)
+    return [results[place] for place in _new_places(runner)]
+
+
+def _returned(tensors: list[Tensor]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def _fakes(routine: Any, like: Tensor) -> list[Tensor]:
+    return [like.new_empty_strided(*value.view, dtype=value.dtype) for value in _new(routine)]
+
+
+def _fake_forward(inputs: Sequence[Tensor], changed: Sequence[Tensor], sizes: Sizes, key: str) -> Any:
+    return _returned(_fakes(_entries[key].schedule(sizes).forward, inputs[0]))
+
+
+def _fake_backward(given: Sequence[Tensor], sizes: Sizes, key: str) -> list[Tensor]:
+    return _fakes(_entries[key].schedule(sizes).backward, given[0])
+
+
+@functools.cache
+def _forward_operator(results: int) -> Any:
+    """An operator that changes its inputs cannot return a list, so there is one for each number of results."""
+    returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+    schema = f"region{results}(Tensor[] inputs, Tensor(a!)[] state, SymInt[] sizes, str key) -> {returned}"
+    return library.define(schema, _forward, _fake_forward)
+
+
+_backward_operator = library.define(
+    "region_backward(Tensor[] given, SymInt[] sizes, str key) -> Tensor[]", _backward, _fake_backward
+)
+
+
+class Traced(NamedTuple):
+    """Takes the place of `Fused` on fake tensors."""
+
+    entry: _Entry
+    schedule: Schedule
+    sizes: Sizes
+
+    @property
+    def graph(self) -> Graph:
+        return self.entry.graph
+
+    def run(self, inputs: Sequence[Tensor]) -> Tensor:
+        return _TracedRegion.apply(self, *inputs) if self.schedule.backward else self.forward(inputs)[0]
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        routine, entry = self.schedule.forward, self.entry
+        constant = [tensor for tensor, is_state in zip(inputs, entry.is_state, strict=True) if not is_state]
+        with torch.no_grad():
+            made = _forward_operator(len(_new(routine)))(
+                constant, list(compress(inputs, entry.is_state)), self.sizes, entry.key
+            )
+        return _results(routine, inputs, [made] if isinstance(made, Tensor) else made)
+
+
+def _results(routine: Any, inputs: Sequence[Tensor], made: Sequence[Tensor]) -> list[Any]:
+    tensors = dict(zip(routine.inputs, inputs, strict=True)) | dict(zip(_new(routine), made, strict=True))
+    return [tensors.get(value) for value in routine.results]
+
+
+class _TracedRegion(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, traced: Traced, *inputs: Tensor) -> Tensor:
+        output, *saved = traced.forward(inputs)
+        ctx.traced = traced
+        ctx.save_for_backward(*saved)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        traced, given = ctx.traced, [grad, *ctx.saved_tensors]
+        return None, *_results(
+            traced.schedule.backward, given, _backward_operator(given, traced.sizes, traced.entry.key)
+        )
+
+
+class CompiledRegion(Region):
+    """A region in the compiler's graph. A backend may also run that graph on real tensors."""
+
+    convolve = staticmethod(_convolve)
+
+    def plan_for(self, inputs: Sequence[Tensor]) -> Planned:
+        device = inputs[0].device
+        if not is_fake(inputs) or hardware.lacks_passes(device) or any(one.device != device for one in inputs):
+            return super().plan_for(inputs)
+        norms = (node for node in self.graph.nodes if isinstance(node.op, BatchNorm) and node.op.training)
+        changed = {node.inputs[place] for node in norms for place in (1, 2, 5)}
+        described, sizes = [], []
+        for number, tensor in zip(self.graph.inputs, inputs, strict=True):
+            numbers = (*tensor.shape, *tensor.stride())
+            sizes += [one for one in numbers if isinstance(one, SymInt)]
+            fixed = tuple(None if isinstance(one, SymInt) else one for one in numbers)
+            learns = tensor.requires_grad and torch.is_grad_enabled()
+            described.append(_Input(fixed, tensor.dtype, learns, number in changed))
+        context = Context(device, hardware.target(device), autocast_dtype(inputs[0]), True, bool(sizes))
+        entry = _Entry(self.graph, described, context)
+        planned = plan(self.graph, entry.values(sizes), context)
+        if isinstance(planned, Schedule):
+            self.latest = Traced(_entries.setdefault(entry.key, entry), planned, sizes)
+        else:
+            self.latest = Split(self.graph, planned, CompiledRegion)
+        return self.latest

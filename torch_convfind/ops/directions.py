@@ -1,0 +1,95 @@
+"""The three directions of a convolution as differentiable calls, for a backward that is itself differentiated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..algorithms import aten
+from ..algorithms.passes import walk
+from ..core.problem import DTYPE_NAMES, Direction, Geometry
+from ..dispatch.cache import Choice, choose
+from ..dispatch.scope import Scope
+from ..graph import hardware
+from ..graph.gradients import bias_tail
+from ..graph.lowering import loaded
+from ..graph.steps import PassGradient, Value
+from .eligibility import is_ordinary, is_plain_backward, is_readable
+from .tracers import only_inlined
+
+
+class _Direction(torch.autograd.Function):
+    """Computes one of `x`, `w` and `y` from the other two, as `choice` says.
+
+    The three are factors of one trilinear form. So the gradient for an input is the direction that computes that
+    input, with the incoming gradient in the output's place, and derivatives of any order need nothing else.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, choice: Choice, scope: Scope, first: Tensor, second: Tensor) -> Tensor:
+        ctx.problem, ctx.scope = choice.problem, scope
+        ctx.save_for_backward(first, second)
+        return choice.run(first, second)[0]
+
+    @staticmethod
+    @only_inlined
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        problem, scope = ctx.problem, ctx.scope.resumed()
+        operands = dict(zip(problem.inputs, ctx.saved_tensors, strict=True)) | {problem.output: grad}
+        found = (
+            compute(_MAKES[name], operands["x"], operands["w"], operands["y"], problem.geometry, scope)
+            if wanted
+            else None
+            for name, wanted in zip(problem.inputs, ctx.needs_input_grad[2:], strict=True)
+        )
+        return None, None, *found
+
+
+_MAKES: dict[str, Direction] = {"y": "fwd", "x": "bwd_data", "w": "bwd_weights"}
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without the Python round it, which serves only transforms, and those never come here."""
+    return super(torch.autograd.Function, function).apply
+
+
+_apply = bare_apply(_Direction)
+
+
+def compute(direction: Direction, x: Tensor, w: Tensor, y: Tensor, geometry: Geometry, scope: Scope) -> Tensor:
+    """One direction. Of the operand that it computes, only the sizes and strides are used."""
+    inputs, like = {"fwd": ((x, w), None), "bwd_data": ((w, y), x), "bwd_weights": ((x, y), w)}[direction]
+    if is_ordinary(x, w, y) and (choice := choose(direction, geometry, (), inputs, like, scope)):
+        return _apply(choice, scope, *inputs) if torch.is_grad_enabled() else choice.run(*inputs)[0]
+    if direction == "fwd":
+        return torch.convolution(x, w, None, *geometry)
+    mask = (direction == "bwd_data", direction == "bwd_weights", False)
+    return aten.convolution_backward(y, x, w, None, *geometry, mask)[mask.index(True)]
+
+
+def bias_work(grad: Tensor) -> PassGradient | None:
+    """The pass that sums this gradient over all but its channels, if there is one."""
+    value = Value.of(grad)
+    is_fit = value.aligned and grad.dtype in DTYPE_NAMES and not walk.declines(value.view)
+    return PassGradient(bias_tail(value), True) if is_fit and not hardware.lacks_passes(grad.device) else None
+
+
+def bias_gradient(grad: Tensor) -> Tensor:
+    work = is_plain_backward(grad) and is_readable(grad) and bias_work(grad)
+    if work and (executable := loaded(work, grad.device)):
+        return executable.run(grad, *[None] * (len(work.inputs) - 1))[0]  # type: ignore[list-item]
+    return grad.sum((0, *range(2, grad.dim())))
+
+
+def gradients(
+    grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wanted: tuple[bool, bool, bool], scope: Scope
+) -> tuple[Tensor | None, ...]:
+    """Of a forward convolution's input, weight and bias, each only if it is wanted."""
+    return (
+        compute("bwd_data", x, w, grad, geometry, scope) if wanted[0] else None,
+        compute("bwd_weights", x, w, grad, geometry, scope) if wanted[1] else None,
+        bias_gradient(grad) if wanted[2] else None,
+    )
