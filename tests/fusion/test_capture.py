@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 import threading
+import weakref
 
 import pytest
 import torch
@@ -179,7 +180,7 @@ def test_python_has_its_usual_effects(forward):
     LOG.clear()
     for _ in range(2):
         assert_agree(stock, fused, image())
-    assert fused_with(fused)["conv1"] == "conv batch_norm relu"
+    assert fused_with(fused)["conv1"] == "conv batch_norm relu" or forward is python_random  # which torch 2.11 refuses
     assert len(LOG) == 4 * (forward is appends_to_a_global)
     assert getattr(fused, "last", None) == getattr(stock, "last", None)
 
@@ -194,7 +195,7 @@ def reads_history(self, x):
         (custom_function, "autograd function"),
         (branches_on_values, "x.sum() > 0"),
         (checkpointed, "checkpoint"),
-        (hooks_a_tensor, "hook"),
+        (hooks_a_tensor, "it calls"),
         (reads_history, "reads_history"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -205,6 +206,38 @@ def test_what_cannot_be_captured_runs_patched_and_says_why(forward, reason, capf
         assert_agree(stock, fused, image())
     assert reason in reasons(fused)["conv1"]
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_first_call_that_fills_a_cache_does_not_decide():
+    def forward(self, x):
+        if not hasattr(self, "gain"):
+            self.gain = 2 if x.sum() > 0 else 3
+        return first(self, x) * self.gain
+
+    stock, fused = wired(forward)
+    for expected in ("", "conv batch_norm relu"):
+        assert_agree(stock, fused, image())
+        assert fused_with(fused)["conv1"] == expected
+
+
+def test_a_bad_input_does_not_decide():
+    _, fused = twins(Block())
+    with pytest.raises(RuntimeError, match="channels"):
+        fused(image(3, 5, 5, 5))
+    fused(image())
+    assert fused_with(fused) == WHOLE
+
+
+@pytest.mark.oldest
+def test_a_capture_keeps_no_tensor_alive():
+    fused, x = cf.fuse(Block()), image().requires_grad_()
+    out = fused(x)
+    out.sum().backward()
+    images, weight = [weakref.ref(x), weakref.ref(out)], weakref.ref(fused.conv1.weight)
+    del x, out
+    assert [one() for one in images] == [None, None]
+    del fused
+    assert weight() is None
 
 
 def test_its_children_are_captured_in_turn():

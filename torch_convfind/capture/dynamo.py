@@ -4,33 +4,29 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import gc
 import itertools
 import logging
-import os
 import random
 import threading
 import types
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch._dynamo import OptimizedModule, config, convert_frame, utils
 from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
-from ..nn.fused import GLOBAL_HOOKS
 from ..ops import tracers
 from ..ops.region import Region
 from . import from_fx
-from .calls import TORCH_FOLDER, example, implementations
+from .calls import TORCH_FOLDER, example
 from .from_fx import Placed
 from .modules import namer
+from .watch import Watch
 from .wrapping import Method
 
 _SETTINGS = {
@@ -49,7 +45,6 @@ _SETTINGS = {
     "reorderable_logging_functions": set(),
 }
 _numbers = itertools.count()
-_functions: dict[int, tuple[types.CodeType, weakref.WeakSet[types.FunctionType]]] = {}  # by the id of their code
 
 
 class Refused(Exception):
@@ -100,7 +95,10 @@ class Capture:
                     frame_state=history.frame,  # type: ignore[arg-type]
                 )
                 graph: Any = output.tracer_output.output_graph
-                self._watch(list(graph.traced_code))
+                for code in graph.traced_code:
+                    if not code.co_filename.startswith(TORCH_FOLDER) and {"grad_fn", "is_leaf"} & {*code.co_names}:
+                        raise Refused(f"{code.co_name} reads a tensor's autograd history")
+                self._watch = Watch(self._block, list(graph.traced_code), self._names)
                 self._guards = _Guards(history.code, graph)
         except Exception as error:
             raise Refused(_explained(error)) from None
@@ -109,8 +107,7 @@ class Capture:
         self._check, self.run = self._guards.guard_manager.check, types.FunctionType(output.bytecode, scope)
 
     def fits(self, arguments: dict[str, Any]) -> bool:
-        is_current = self._guards.is_alive and list(map(getattr, self._owners, self._attributes)) == self._values
-        return is_current and self._tables == self._copies and self._check(arguments)
+        return self._guards.is_alive and self._watch.holds() and self._check(arguments)
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         for node in module.graph.nodes:
@@ -123,34 +120,6 @@ class Capture:
         self.placed = from_fx.rewrite(module, namer(self._block), Region)
         switches = any(node.op == "call_function" and example(node) is None for node in module.graph.nodes)
         return _restoring(module.forward) if switches else module.forward
-
-    def _watch(self, codes: Sequence[types.CodeType]) -> None:
-        """Dynamo trusts that methods, their code, torch's functions, global hooks and the environment stay the same."""
-        for code in codes:
-            if not code.co_filename.startswith(TORCH_FOLDER) and {"grad_fn", "is_leaf"}.intersection(code.co_names):
-                raise Refused(f"{code.co_name} reads a tensor's autograd history")
-        names = {"forward", "__call__", "_call_impl"}.union(*((code.co_name, *code.co_names) for code in codes))
-        methods = itertools.product({type(module) for module in self._block.modules()}, names)
-        watched: list[tuple[Any, str]] = [(function, "__code__") for function in _functions_of(codes)]
-        watched += [place for place in methods if isinstance(getattr(*place, None), types.FunctionType | property)]
-        watched += [place for name in self._names for place in implementations(name)]
-        watched += [(F, name) for name in self._names if name in vars(F)]
-        if torch.distributed.is_available() and "is_initialized" in names:
-            watched.append((torch.distributed.distributed_c10d._world, "group_count"))  # as SyncBatchNorm asks
-        self._owners, self._attributes = [owner for owner, _ in watched], [name for _, name in watched]
-        self._values = list(map(getattr, self._owners, self._attributes))
-        self._tables = [*GLOBAL_HOOKS, *([vars(os.environ)["_data"]] if names & {"environ", "getenv"} else [])]
-        self._copies = [table.copy() for table in self._tables]
-
-
-def _functions_of(codes: Sequence[types.CodeType]) -> list[types.FunctionType]:
-    """Code does not know its functions, so the heap is searched for those that are new."""
-    if new := {id(code): code for code in codes if id(code) not in _functions}:
-        _functions.update({key: (code, weakref.WeakSet()) for key, code in new.items()})
-        for referrer in gc.get_referrers(*new.values()):
-            if isinstance(referrer, types.FunctionType) and id(referrer.__code__) in new:
-                _functions[id(referrer.__code__)][1].add(referrer)
-    return [function for key in {id(code) for code in codes} for function in _functions[key][1]]
 
 
 def _restoring(function: Callable[..., Any]) -> Callable[..., Any]:

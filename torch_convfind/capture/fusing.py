@@ -96,12 +96,19 @@ def _run(forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict[
         record.note(block, Run(found.placed))
         return found.run(forward, block, args, kwargs)
     record.note(block, Run([], found))
-    try:
+    if not record.is_undecided:
         return forward(block, *args, **kwargs)
-    except Exception:
-        if path is None:
-            record.refusals.pop(_outline(record, arguments), None)  # it was the input that could not be captured
-        raise
+    # The refusal stands unless it was the input that was wrong, or this call fills a cache and so changes the next.
+    outline, before, record.is_undecided = _outline(record, arguments), _attributes(block), False
+    output = forward(block, *args, **kwargs)
+    if record.has_warmed_up or _attributes(block) == before:
+        record.refusals[outline] = found
+    record.has_warmed_up = True
+    return output
+
+
+def _attributes(block: nn.Module) -> list[int]:
+    return [id(value) for module in block.modules() for value in vars(module).values()]
 
 
 def _hooks_of(block: nn.Module) -> list[dict[int, Any]]:
@@ -142,8 +149,7 @@ def _capture_for(record: Record, arguments: dict[str, Any], at_any_cost: bool = 
     try:
         capture = dynamo.Capture(record.history, arguments)
     except dynamo.Refused as refusal:
-        record.hooks = _hooks_of(block)
-        reason = record.refusals[_outline(record, arguments)] = str(refusal)
-        return reason
+        record.hooks, record.is_undecided = _hooks_of(block), True
+        return str(refusal)
     record.captures = [capture, *record.captures[: _KEPT_CAPTURES - 1]]
     return capture

@@ -49,7 +49,7 @@ class Record:
         self.captures: list[Capture] = []
         self.refusals: BoundedDict[Any, str] = BoundedDict(16)
         self.hooks: list[dict[int, Any]] = []
-        self.debt = 0
+        self.debt, self.is_undecided, self.has_warmed_up = 0, False, False
 
     def note(self, block: nn.Module, run: Run) -> None:
         self.latest, blocks[id(block)] = run, block
