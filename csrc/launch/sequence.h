@@ -28,7 +28,8 @@ struct Sequence {
       throw py::type_error("a program takes one list, with a tensor for each of its inputs");
     std::vector<py::object> held(slots);
     held.at(0) = py::none();
-    for (size_t i = 0; i < inputs; ++i) held.at(i + 1) = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(given[0], i));
+    for (size_t i = 0; i < inputs; ++i)
+      held.at(i + 1) = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(given[0], i));
     if (PyList_SetSlice(given[0], 0, inputs, nullptr)) throw py::error_already_set();
 
     const auto read = [&](size_t slot) {

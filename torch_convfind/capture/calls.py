@@ -72,15 +72,10 @@ def changed_in_place(node: fx.Node) -> fx.Node | None:
     name, first = name_of(node), node.args[0] if node.args else None
     if name is None or not isinstance(first, fx.Node) or not isinstance(example(first), Tensor):
         return None
-    if name in _IN_PLACE_OPERATORS or (
-        name.endswith("_") and not name.endswith("__") and example(node) is example(first)
-    ):
-        return first
-    if isinstance(node.target, types.FunctionType) and "inplace" in (
-        names := inspect.signature(node.target).parameters
-    ):
-        return first if (dict(zip(names, node.args, strict=False)) | node.kwargs).get("inplace") else None
-    return None
+    is_marked = name.endswith("_") and not name.endswith("__") and example(node) is example(first)
+    names = inspect.signature(node.target).parameters if isinstance(node.target, types.FunctionType) else ()
+    is_asked = (dict(zip(names, node.args, strict=False)) | node.kwargs).get("inplace")
+    return first if name in _IN_PLACE_OPERATORS or is_marked or is_asked else None
 
 
 def _constant(argument: Any) -> Any:
@@ -88,9 +83,9 @@ def _constant(argument: Any) -> Any:
     value = example(argument)
     if isinstance(value, tuple | list):
         return tuple(map(_constant, value))
-    return (
-        int(value) if isinstance(value, torch.SymInt) else float(value) if isinstance(value, torch.SymFloat) else value
-    )
+    if isinstance(value, torch.SymInt):
+        return int(value)
+    return float(value) if isinstance(value, torch.SymFloat) else value
 
 
 def arguments(node: fx.Node, **defaults: Any) -> Any:
@@ -128,7 +123,7 @@ def _batch_norm(node: fx.Node, name: str) -> Call | None:
     training, momentum, eps = map(_constant, (given.training, given.momentum, given.eps))
     if type(training) is not bool or not _are_numbers(momentum, eps):
         return None
-    operands = (node.args[0], *(getattr(given, table) for table in tables), None)
+    operands: Any = (node.args[0], *(getattr(given, table) for table in tables), None)
     return Call(BatchNorm(training, float(momentum), float(eps)), operands)
 
 
@@ -210,7 +205,7 @@ def recognise(node: fx.Node) -> Call | None:
     if not (isinstance(result, Tensor) and result.is_floating_point()):
         return None
     if isinstance(node.target, Named):
-        return node.target.op and Call(node.target.op, operands)
+        return Call(node.target.op, operands) if node.target.op else None
     if node.target is averaged_batch_norm:
         return Call(BatchNorm(True, None, float(_constant(operands[-1]))), operands[:-1])
     name = str(name_of(node)).removesuffix("_")

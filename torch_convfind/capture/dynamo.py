@@ -83,17 +83,8 @@ class Capture:
         scope = {"__builtins__": builtins, "__name__": __name__}
         try:
             with _quietly(), _tracing(history):
-                output = convert_frame.compile_frame(
-                    history.code,
-                    scope,
-                    arguments,
-                    vars(builtins),
-                    (),
-                    self._backend,
-                    True,
-                    set(),
-                    frame_state=history.frame,  # type: ignore[arg-type]
-                )
+                frame: Any = (history.code, scope, arguments, vars(builtins), (), self._backend, True, set())
+                output = convert_frame.compile_frame(*frame, frame_state=history.frame)
                 graph: Any = output.tracer_output.output_graph
                 for code in graph.traced_code:
                     if not code.co_filename.startswith(TORCH_FOLDER) and {"grad_fn", "is_leaf"} & {*code.co_names}:
@@ -153,7 +144,7 @@ def _tracing(history: History) -> Iterator[None]:
             torch._C._PreserveDispatchKeyGuard(),
             utils.maybe_disable_inference_mode(),
             utils.maybe_disable_inference_mode_for_fake_prop(),
-            config.patch(settings),  # type: ignore[attr-defined]
+            config.patch(settings),
             compile_context(CompileContext(convert_frame.get_compile_id(history.frame))),
             utils.chromium_event_timed("dynamo", log_pt2_compile_event=True),
             utils.get_metrics_context(),

@@ -40,10 +40,9 @@ class _Run:
 
     def takes(self, node: fx.Node) -> bool:
         """A change in place can be left out only if nothing else has seen the tensor."""
-        target = changed_in_place(node)
-        return target is None or (
-            target in self.calls and all(one is node or one in self.calls for one in target.users)
-        )
+        if (target := changed_in_place(node)) is None:
+            return True
+        return target in self.calls and all(one is node or one in self.calls for one in target.users)
 
     def must_end_before(self, call: Call) -> bool:
         return bool(storages(call.operands) & self.written or _written(call) & self.read)
@@ -101,10 +100,8 @@ def rewrite(
 
 
 def _readers(node: fx.Node) -> str:
-    names = [
-        "the caller" if user.op == "output" else getattr(user.target, "__name__", user.target) for user in node.users
-    ]
-    return f"its output goes to {' and '.join(map(str, names)) or 'nothing'}"
+    names = ("the caller" if one.op == "output" else getattr(one.target, "__name__", one.target) for one in node.users)
+    return f"its output goes to {', '.join(dict.fromkeys(map(str, names))) or 'nothing'}"
 
 
 def _place(run: _Run, module_of: Callable[[fx.Node], str | None], make: Callable[[Graph], Region]) -> list[Placed]:
@@ -123,7 +120,7 @@ def _place(run: _Run, module_of: Callable[[fx.Node], str | None], make: Callable
     readers = {numbers[node]: _readers(node) for node, call in run.calls.items() if isinstance(call.op, Conv)}
     fakes = {place: example(value) for place, value in enumerate(values)}
     sizes = {place: size for place, fake in fakes.items() if type(size := fake.numel() * fake.element_size()) is int}
-    seen_twice = {node for node in run.calls if (target := changed_in_place(node)) and len(target.users) > 1}
+    seen_twice = {node for node in run.calls if (first := changed_in_place(node)) and len(first.users) > 1}
     for part in partition(nodes, visible, sizes=sizes):
         last = values[part.output]
         if isinstance(part, Graph):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from ..nn.fused import GLOBAL_HOOKS, HOOKS
 from ..ops import tracers
@@ -140,7 +140,7 @@ def _capture_for(record: Record, arguments: dict[str, Any], at_any_cost: bool = 
             return "its arguments or attributes keep changing"
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return "it was first called during CUDA graph capture"
-    if any(isinstance(module, LazyModuleMixin) and module.has_uninitialized_params() for module in block.modules()):
+    if any(map(is_lazy, (*block.parameters(), *block.buffers()))):
         return "its lazy modules had not been initialised"
     from . import dynamo
 

@@ -9,16 +9,10 @@ import torch
 from torch import Tensor, fx
 
 from ..graph.operators import BatchNorm
-from .calls import (
-    CONVOLUTIONS,
-    Named,
-    arguments,
-    changed_in_place,
-    convolution_arguments,
-    example,
-    name_of,
-    recognise,
-)
+from . import calls
+from .calls import Named, arguments, changed_in_place, example, name_of, recognise
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
 def insert(after: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
@@ -41,9 +35,7 @@ def _without_effect(node: fx.Node) -> None:
     name = str(name_of(node))
     if name == "_log_api_usage_once":
         node.graph.erase_node(node)
-    elif name in ("dropout", "dropout1d", "dropout2d", "dropout3d") and example(node) is example(
-        next(iter(node.args), 0)
-    ):
+    elif name in _DROPOUTS and node.args and example(node) is example(node.args[0]):
         given = arguments(node, p=0.5, training=True, inplace=False)
         if given and (given.training is False or (isinstance(given.p, int | float) and given.p == 0)):
             node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
@@ -101,11 +93,8 @@ def _frozen_batch_norm(node: fx.Node) -> None:
         first = first.next
         while isinstance(example(first), torch.SymFloat):
             first = first.next
-    if (
-        first is node
-        and getattr(example(found["x"]), "shape", None) == example(node).shape
-        and example(node).dim() == 4
-    ):
+    shape = example(node).shape if first is node else ()
+    if len(shape) == 4 and getattr(example(found["x"]), "shape", None) == shape:
         op, tables = BatchNorm(False, 0.0, float(eps), frozen=True), ("x", "mean", "variance", "gamma", "beta")
         replace(node, Named("frozen_batch_norm", op.reference, op), *(found[name] for name in tables), None)
         for part in sorted(set(parts) - {node}, reverse=True):
@@ -115,7 +104,7 @@ def _frozen_batch_norm(node: fx.Node) -> None:
 
 def _named_padding(node: fx.Node) -> None:
     """An even filter's extra row goes after the image, as in stock."""
-    given = convolution_arguments(node) if name_of(node) in CONVOLUTIONS else None
+    given = calls.convolution_arguments(node) if name_of(node) in calls.CONVOLUTIONS else None
     if not (given and isinstance(given.padding, str)):
         return
     x, taps = node.args[0], [int(size) for size in example(given.weight).shape[2:]]

@@ -47,15 +47,12 @@ def _takes_any_layout(user: fx.Node, value: fx.Node) -> bool:
     if (target := changed_in_place(user)) and (len(target.users) > 1 or target is not value):
         return False
     name, call, result = str(name_of(user)).removesuffix("_"), recognise(user), example(user)
-    if "out" in user.kwargs or not (
-        name in _ANY_LAYOUT or (call and isinstance(call.op, Activation | Add | MaxPool | Scale))
-    ):
+    is_ours = call and isinstance(call.op, Activation | Add | MaxPool | Scale)
+    if "out" in user.kwargs or not (name in _ANY_LAYOUT or is_ours):
         return False
     if name == "avg_pool2d":  # with padding, torch's channels-last backward is wrong on the GPU
-        settings = dict.fromkeys(
-            ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
-        )
-        given = arguments(user, **settings)
+        settings = "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"
+        given = arguments(user, **dict.fromkeys(settings))
         return bool(given) and given.padding in (None, 0, (0, 0), [0, 0]) and _is_nchw(user)
     return name == "size" or _is_nchw(user) or (name == "mean" and result.dim() == 2)
 

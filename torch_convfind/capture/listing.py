@@ -67,13 +67,10 @@ def fusions(model: nn.Module) -> Fusions:
         if run.reason:
             where = f"{names.get(id(block), 'an outer block') or 'the model'} ({type(block).__name__})"
             note = _Note((), f"{where} runs as plain Python: {run.reason}")
-            notes |= {
-                id(module): [note]
-                for module in inside.values()
-                if isinstance(module, CONVOLUTIONS) or id(module) in notes
-            }
             for module in inside.values():
                 plans.pop(id(module), None)
+                if isinstance(module, CONVOLUTIONS) or id(module) in notes:
+                    notes[id(module)] = [note]
         found: defaultdict[int, list[_Note]] = defaultdict(list)
         for placed in run.placed:
             keys = {number: id(inside.get(name)) for number, name in placed.modules.items()}
@@ -144,16 +141,10 @@ def _without_a_run(model: nn.Module, module: nn.Module) -> _Note:
         return _Note(("conv", *["bias"] * (module.bias is not None), str(module.activation)))
     if not isinstance(module, CONVOLUTIONS):
         return _Note()
-    outer = [
-        block for block in model.modules() if block is not module and any(one is module for one in block.modules())
-    ]
+    outer = [block for block in model.modules() if block is not module and module in block.modules()]
     if outer and type(parent := outer[-1]) is ConvBNAct2d:
-        is_fused = parent.is_fused
-        return (
-            _Note(("conv", "batch_norm", str(parent.activation)))
-            if is_fused
-            else _Note((), "it or its BatchNorm is hooked or replaced")
-        )
+        fused = _Note(("conv", "batch_norm", str(parent.activation)))
+        return fused if parent.is_fused else _Note((), "it or its BatchNorm is hooked or replaced")
     blocks = [block for block in outer if FUSED in vars(block)]
     if not blocks:
         return _Note((), "it is in no fused block")

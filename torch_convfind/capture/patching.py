@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +15,7 @@ from ..nn import Conv2d, ConvBiasAct2d
 from ..ops import functional, tracers
 from ..ops.functional import padded, try_convolve
 from ..ops.tracers import only_inlined
+from . import calls
 from .wrapping import AVERAGED, FUSED, INTERCEPTED, ROUTED, Method, divert, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,14 +25,7 @@ CONVOLUTIONS = (*DIRECT, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspos
 
 _STOCK_FILES = {inspect.getfile(cls) for cls in DIRECT}
 _STOCK_FUNCTIONS = {rank: (f"conv{rank}d", getattr(torch._C._VariableFunctions, f"conv{rank}d")) for rank in (1, 2, 3)}
-_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
-    torch.conv1d: functional.conv1d,
-    torch.conv2d: functional.conv2d,
-    torch.conv3d: functional.conv3d,
-    torch.conv_transpose1d: functional.conv_transpose1d,
-    torch.conv_transpose2d: functional.conv_transpose2d,
-    torch.conv_transpose3d: functional.conv_transpose3d,
-}
+_REPLACEMENTS = {getattr(torch, name): getattr(functional, name) for name in calls.CONVOLUTIONS}
 
 
 def patch(model: Model) -> Model:

@@ -25,7 +25,7 @@ _lock = threading.Lock()
 _wrappers: dict[Method, tuple[str, Method]] = {}  # wrapper -> its flag and what it wraps
 
 
-def unwrapped(method: Method) -> Method:
+def unwrapped(method: Any) -> Method:
     """The method as its class defined it."""
     while isinstance(method, types.FunctionType) and method in _wrappers:
         method = _wrappers[method][1]

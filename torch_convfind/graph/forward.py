@@ -18,10 +18,13 @@ from ..core.view import View
 from ..dispatch.describe import is_channels_last_in_stock
 from .operators import Activation, Add, BatchNorm, Conv, Graph, MaxPool, Node, Scale
 from .partition import Chain, chains
-from .steps import Convolve, Count, Moments, Pass, Restride, Steps, Value
+from .steps import Convolve, InTorch, Moments, Pass, Steps, Value
 
+Named = dict[str, Value]
 POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 _RELU6 = Op("clamp", (0.0, 6.0))
+# A pass that divides by the number of batches cannot be the one to raise it.
+_COUNT = InTorch("count the batch", ("batches",), lambda batches: batches.add_(1))
 _NORM_STATE = ("mean", "variance", "gamma", "beta", "batches")
 
 
@@ -75,7 +78,9 @@ class Forward:
             forward.values[chain.output] = forward._chain(chain)
         view = forward.output.view
         if view.is_contiguous and view.is_channels_last and len(view.shape) > 2:
-            forward.steps.add(Restride(view), image=forward.output)
+            # Later operators take their layout from the strides of the axes of size one.
+            restride = InTorch("set strides", ("image",), lambda image: image.as_strided_(*view))
+            forward.steps.add(restride, image=forward.output)
         return forward
 
     @property
@@ -87,7 +92,7 @@ class Forward:
 
     def _chain(self, chain: Chain) -> Value:
         head = chain.nodes[0]
-        x, given = self.values[head.images[0]], dict[str, Value]()
+        x, given = self.values[head.images[0]], Named()
         if isinstance(head.op, Conv):
             problem, operands = self._convolution(head, head.op.geometry)
             if len(chain.nodes) == 1 and "bias" not in operands:
@@ -99,7 +104,7 @@ class Forward:
             x = Value(problem.y, problem.dtype, any(value.learns for value in operands.values()))
         tail = self._tail(chain, x, given)
         if tail.norm and tail.norm.momentum is None and "batches" in given:
-            self.steps.add(Count(), batches=given["batches"])
+            self.steps.add(_COUNT, batches=given["batches"])
         if not isinstance(head.op, Conv):
             if tail.norm and tail.slope is Slope.FROM_INPUTS and head.op.frozen:  # type: ignore[union-attr]
                 x = self._private(x)
@@ -123,13 +128,11 @@ class Forward:
         is_given = any(value is self.values[number] for number in self.graph.inputs)
         return self.steps.copy(value, value.view, value.dtype) if is_given else value
 
-    def _convolution(self, node: Node, geometry: Geometry) -> tuple[Problem, dict[str, Value]]:
+    def _convolution(self, node: Node, geometry: Geometry) -> tuple[Problem, Named]:
         (x, w, bias), (_, target, autocast, *_) = self._operands(node), self.context
         assert x is not None and w is not None
         dtype = autocast_type(x.dtype, autocast)
-        if dtype not in DTYPE_NAMES or any(
-            one and autocast_type(one.dtype, autocast) is not dtype for one in (w, bias)
-        ):
+        if dtype not in DTYPE_NAMES or {autocast_type(one.dtype, autocast) for one in (w, bias) if one} != {dtype}:
             raise Unfit(node, "the operands are not of one floating-point type")
         try:
             shape = geometry.output_shape(x.view.shape, w.view.shape)
@@ -165,7 +168,7 @@ class Forward:
         except RuntimeError as error:
             raise Unfit(node, str(error)) from None
 
-    def _tail(self, chain: Chain, x: Value, given: dict[str, Value]) -> Tail:
+    def _tail(self, chain: Chain, x: Value, given: Named) -> Tail:
         """What follows the convolution, as one pass over `x`. Its other operands are added to `given`."""
         tail, target = Tail(x.view, x.dtype, x.dtype), self.context.target
         for node in chain.nodes:
@@ -177,9 +180,8 @@ class Forward:
             if reason := walk.declines(x.view):
                 raise Unfit(node, reason)
             if isinstance(op, BatchNorm):
-                given |= {
-                    name: value for name, value in zip(_NORM_STATE, self._operands(node)[1:], strict=True) if value
-                }
+                state = zip(_NORM_STATE, self._operands(node)[1:], strict=True)
+                given |= {name: value for name, value in state if value}
                 tail = replace(tail, norm=_norm(node, op, x, given), out_dtype=self._normalised_type(chain, node, x))
             elif isinstance(op, Scale):
                 given["factors"] = factors = self.values[node.parameters[0]]
@@ -230,9 +232,7 @@ class Forward:
         is_dense = x.is_channels_last and not x.is_contiguous and y.is_channels_last and w.is_contiguous
         return is_dense and expansion.pays(x.shape[1], y, self.context.target)
 
-    def _widening(
-        self, chain: Chain, problem: Problem, tail: Tail, operands: dict[str, Value], given: dict[str, Value]
-    ) -> Value:
+    def _widening(self, chain: Chain, problem: Problem, tail: Tail, operands: Named, given: Named) -> Value:
         assert tail.norm is not None
         x, w = (self.steps.like(operands[name], problem.views[name], problem.dtype) for name in "xw")
         state = {name: value for name, value in given.items() if name in _NORM_STATE}
@@ -258,7 +258,7 @@ def _slope(tail: Tail, target: Device) -> Slope:
     return Slope.FROM_MASK if masks else Slope.FROM_INPUTS
 
 
-def _norm(node: Node, op: BatchNorm, x: Value, given: dict[str, Value]) -> Norm:
+def _norm(node: Node, op: BatchNorm, x: Value, given: Named) -> Norm:
     """Whatever stock would refuse is unfit, so that stock does."""
     view, tables = x.view, [given[name] for name in _NORM_STATE[:4] if name in given]
     if not x.aligned or view not in (View.dense(view.shape), View.dense(view.shape, len(view.shape) > 3)):

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from ..algorithms.passes.tail import IDENTITY, Slope, Tail
 from ..core.epilogue import BIAS
 from ..core.problem import Problem
 from ..core.view import View
 from .forward import dense_like
-from .steps import Convolve, Copy, Moments, MomentsGradient, Pass, PassGradient, Step, Steps, Sum, Value
+from .steps import Convolve, Copy, InTorch, Moments, MomentsGradient, Pass, PassGradient, Step, Steps, Value
 
 
 def bias_tail(value: Value) -> Tail:
@@ -38,7 +40,8 @@ class Backward:
             return
         if earlier := self.gradients.get(value):
             grad = self.steps.like(grad, earlier.view, earlier.dtype)
-            grad = self.steps.add(Sum(earlier.operand), first=earlier, second=grad)["result"]
+            total = InTorch("sum of gradients", ("first", "second"), torch.add, earlier.operand)
+            grad = self.steps.add(total, first=earlier, second=grad)["result"]
         self.gradients[value] = grad
 
     def _differentiate(self, step: Step, grad: Value) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -36,9 +36,8 @@ class Program:
         self._asked: dict[Hashable, Choice] = {}
         results = {value for value in routine.results if value}
         self.steps = rules.fuse(routine.steps, results, hardware.target(device), self._accepts)
-        self._served = [
-            [self._choose(problem) for problem in getattr(step.work, "problems", ())] for step in self.steps
-        ]
+        problems = (getattr(step.work, "problems", ()) for step in self.steps)
+        self._served = [list(map(self._choose, own)) for own in problems]
         functions = [
             choices[0].executable.entry if isinstance(step.work, Convolve) else _function(step.work, device)
             for step, choices in zip(self.steps, self._served, strict=True)
@@ -110,12 +109,11 @@ def _function(work: Any, device: torch.device) -> Function:
 def _sequence(routine: Routine, functions: Sequence[Function], device: torch.device) -> Function:
     """Each tensor is freed after the last step that reads it."""
     slots: dict[object, int] = {value: slot for slot, value in enumerate([None, *routine.inputs])}
-    calls, last_use, target = [], {}, hardware.target(device)
+    calls, last_use, target = [], dict[int, int](), hardware.target(device)
     for place, step in enumerate(routine.steps):
         reads = [slots[step.inputs.get(name)] for name in step.work.inputs]
-        writes = [
-            slots.setdefault(step.outputs.get(name) or object(), len(slots)) for name in step.work.outputs(target)
-        ]
+        made = (step.outputs.get(name) or object() for name in step.work.outputs(target))
+        writes = [slots.setdefault(value, len(slots)) for value in made]
         last_use |= dict.fromkeys((*reads, *writes), place)
         calls.append((functions[place], reads, writes, list[int]()))
     results = [slots[value] for value in routine.results]
@@ -126,18 +124,12 @@ def _sequence(routine: Routine, functions: Sequence[Function], device: torch.dev
 
 def adapted(routine: Routine, tensors: Sequence[Tensor]) -> Routine:
     """The routine for tensors that may be in other layouts: gradients are, and so is what saving hooks hand back."""
-    copies, inputs = Steps(hardware.target(tensors[0].device)), []
+    copies, inputs = Steps(hardware.target(device := tensors[0].device)), []
     for wanted, tensor in zip(routine.inputs, tensors, strict=True):
         given = Value.of(tensor)
-        if (
-            given.view.shape != wanted.view.shape
-            or given.dtype is not wanted.dtype
-            or tensor.device != tensors[0].device
-        ):
-            raise RuntimeError(
-                f"backward expected a {wanted.dtype} tensor of shape {list(wanted.view.shape)} on {tensors[0].device}, "
-                f"and got a {given.dtype} one of shape {list(given.view.shape)} on {tensor.device}"
-            )
+        found, expected = (tensor.dtype, given.view.shape, tensor.device), (wanted.dtype, wanted.view.shape, device)
+        if found != expected:
+            raise RuntimeError(f"backward expected a tensor of the type, shape and device {expected}, and got {found}")
         if given.is_like(*wanted.operand) and given.aligned >= wanted.aligned and not tensor.is_neg():
             inputs.append(wanted)
         else:
@@ -156,7 +148,7 @@ def compile_ahead(routine: Routine, device: torch.device, scope: Scope, soon: bo
     steps: Sequence[Step] = rules.fuse(routine.steps, {one for one in routine.results if one}, target, lambda *_: True)
     for step in steps:
         if not isinstance(step.work, Convolve):
-            compiler.compile_ahead(_sources(step.work, device), target.arch, soon)
+            compiler.compile_ahead(_sources(cast(Hashable, step.work), device), target.arch, soon)
         elif foresight.is_new(problem := as_it_runs(step.work.problem), target, policy):
             foresight.compile_ahead([problem], target, policy, soon)
 

@@ -15,27 +15,32 @@ from ..core.epilogue import ACTIVATIONS, Op
 from ..core.problem import Geometry
 
 
+class _Operator:
+    images: ClassVar[int] = 1  # how many inputs are images. The others are parameters, which a region never computes.
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name = name
+
+    def __str__(self) -> str:
+        return self.name
+
+
 @dataclass(frozen=True)
-class Conv:
+class Conv(_Operator, name="conv"):
     """Of an image, a weight and a bias."""
 
     geometry: Geometry
-    images: ClassVar[int] = 1
-    """How many of the inputs are images. The others are parameters, which a region never computes."""
-
-    def __str__(self) -> str:
-        return "conv"
 
 
 @dataclass(frozen=True)
-class BatchNorm:
+class BatchNorm(_Operator, name="batch_norm"):
     """Of an image, the running mean and variance, gamma, beta, and the counter of batches, which it raises."""
 
     training: bool  # normalises by the batch's statistics, and updates the running ones
     momentum: float | None  # None: a plain average over the counted batches
     eps: float
     frozen: bool = False  # written as arithmetic, so the output has the wider of its own and the input's types
-    images: ClassVar[int] = 1
 
     def reference(self, x: Tensor, *state: Tensor | None) -> Tensor:
         (mean, variance, gamma, beta, batches), momentum = state, self.momentum
@@ -48,9 +53,6 @@ class BatchNorm:
         if batches is not None:
             batches.add_(1)
         return F.batch_norm(x, mean, variance, gamma, beta, self.training, momentum, self.eps)  # type: ignore[arg-type]
-
-    def __str__(self) -> str:
-        return "batch_norm"
 
 
 def averaged_batch_norm(
@@ -67,20 +69,15 @@ def averaged_batch_norm(
 
 
 @dataclass(frozen=True)
-class Scale:
+class Scale(_Operator, name="drop_path"):
     """An image times one factor a sample, as in drop-path."""
-
-    images: ClassVar[int] = 1
 
     def reference(self, x: Tensor, factors: Tensor) -> Tensor:
         return x * factors
 
-    def __str__(self) -> str:
-        return "drop_path"
-
 
 @dataclass(frozen=True)
-class Add:
+class Add(_Operator, name="residual"):
     """No operator changes an image. `in_place` says that the sum has its first operand's type and strides."""
 
     in_place: bool = False
@@ -89,15 +86,11 @@ class Add:
     def reference(self, first: Tensor, second: Tensor) -> Tensor:
         return _like(first, first + second) if self.in_place else first + second
 
-    def __str__(self) -> str:
-        return "residual"
-
 
 @dataclass(frozen=True)
-class Activation:
+class Activation(_Operator, name="activation"):
     op: Op
     in_place: bool = False
-    images: ClassVar[int] = 1
 
     def reference(self, x: Tensor) -> Tensor:
         result = ACTIVATIONS[self.op.kind](x, *self.op.args)
@@ -108,29 +101,21 @@ class Activation:
 
 
 @dataclass(frozen=True)
-class MaxPool:
+class MaxPool(_Operator, name="max_pool"):
     pool: Pool
-    images: ClassVar[int] = 1
 
     def reference(self, x: Tensor) -> Tensor:
         return F.max_pool2d(x, *self.pool)
 
-    def __str__(self) -> str:
-        return "max_pool"
-
 
 @dataclass(frozen=True)
-class Cast:
+class Cast(_Operator, name="cast"):
     """What autocast does to a convolution's image."""
 
     dtype: torch.dtype
-    images: ClassVar[int] = 1
 
     def reference(self, x: Tensor) -> Tensor:
         return x.to(self.dtype)
-
-    def __str__(self) -> str:
-        return "cast"
 
 
 def _like(target: Tensor, result: Tensor) -> Tensor:

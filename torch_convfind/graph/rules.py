@@ -14,22 +14,11 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 
 from ..algorithms.passes.tail import IDENTITY, Slope, Tail
+from ..core import epilogue as epilogues
 from ..core.device import Device
-from ..core.epilogue import (
-    BIAS,
-    GATE,
-    MASK,
-    NORM_ACTIVATIONS,
-    PROLOGUE_ACTIVATIONS,
-    RESIDUAL,
-    SCALE_SHIFT,
-    STATISTICS,
-    Ops,
-    batch_norm,
-    norm_gradient,
-)
+from ..core.epilogue import BIAS, GATE, MASK, RESIDUAL, SCALE_SHIFT, STATISTICS, Ops, batch_norm, norm_gradient
 from ..core.problem import Problem
-from .steps import Convolve, Moments, MomentsGradient, NormGradient, Pass, PassGradient, Step, Sum, Value
+from .steps import Convolve, Moments, MomentsGradient, NormGradient, Pass, PassGradient, Step, Value
 
 Needs: TypeAlias = Literal["record", "kernel"]
 """Of a proposed problem: that Find has or will have a record of it, or that one of our kernels serves it."""
@@ -96,20 +85,14 @@ def epilogue(pair: Pair) -> Proposal | None:
     if not (pair.convolution("fwd") and pair.is_private and isinstance(reader.work, Pass)):
         return None
     tail, operands = reader.work.tail, dict(reader.inputs)
-    if (
-        operands.pop("x") is not pair.value
-        or tail.training
-        or "factors" in operands
-        or ("gamma" in operands) != ("beta" in operands)
-    ):
+    is_whole = "factors" not in operands and ("gamma" in operands) == ("beta" in operands)
+    if operands.pop("x") is not pair.value or tail.training or not is_whole:
         return None
     if tail.out_dtype is not tail.dtype or reader.outputs.get("coefficients") in pair.results:
         return None
     if tail.pool:
-        image = Value(tail.view, tail.dtype)
-        pooling = replace(
-            reader, work=Pass(Tail(tail.view, tail.dtype, tail.dtype, pool=tail.pool)), inputs={"x": image}
-        )
+        image, work = Value(tail.view, tail.dtype), Pass(Tail(tail.view, tail.dtype, tail.dtype, pool=tail.pool))
+        pooling = replace(reader, work=work, inputs={"x": image})
         return Proposal(pair.extended(_as_epilogue(tail), operands, {"y": image}), pooling)
     fused = pair.extended(_as_epilogue(tail), operands, {"y": reader.outputs["out"], **reader.outputs})
     return Proposal(None, fused, "kernel" if reader.work.after_moments else None)  # stock would make many passes
@@ -124,15 +107,14 @@ def statistics(pair: Pair) -> Proposal | None:
         return None
     maker, tail = pair.extended((STATISTICS,), {}, {}), reader.work.tail
     work = Pass(replace(tail, operands=tail.operands | {"statistics"}))
-    return Proposal(
-        maker, replace(reader, work=work, inputs=reader.inputs | {"statistics": maker.outputs["statistics"]})
-    )
+    inputs = reader.inputs | {"statistics": maker.outputs["statistics"]}
+    return Proposal(maker, replace(reader, work=work, inputs=inputs))
 
 
 def residual_gradient(pair: Pair) -> Proposal | None:
     """The convolution that makes a value's second gradient adds the first."""
     maker, reader = pair.maker.work, pair.reader
-    if not (isinstance(maker, Convolve) and isinstance(reader.work, Sum) and pair.is_private):
+    if not (isinstance(maker, Convolve) and "second" in reader.inputs and pair.is_private):
         return None
     if maker.problem.epilogue not in ((), (BIAS,)) or reader.inputs["first"] is pair.value:
         return None
@@ -145,10 +127,8 @@ def _is_usual_training(tail: Tail, target: Device) -> bool:
     is_affine = tail.training and tail.norm_dtype is torch.float32 and {"gamma", "beta"} <= tail.operands
     if target.arch != 90 or not is_affine or tail.pool or "factors" in tail.operands or tail.slope is None:
         return False
-    view = tail.view
-    return (
-        tail.dtype is tail.out_dtype and tail.dtype.itemsize == 2 and view.is_channels_last and view.shape[1] % 8 == 0
-    )
+    is_narrow = tail.dtype is tail.out_dtype and tail.dtype.itemsize == 2
+    return is_narrow and tail.view.is_channels_last and tail.view.shape[1] % 8 == 0
 
 
 def _is_dense(pair: Pair) -> bool:
@@ -168,7 +148,7 @@ def gradient_sums(pair: Pair) -> Proposal | None:
     if tail.slope is Slope.FROM_MASK and tail.activation.kind in ("relu", "clamp") and pair.is_private:
         ops: Ops = (GATE, norm_gradient(IDENTITY))
         inputs["mask"], outputs["x"] = saved["kept"], outputs["g"]
-    elif "g" not in outputs and tail.activation.kind in NORM_ACTIVATIONS:
+    elif "g" not in outputs and tail.activation.kind in epilogues.NORM_ACTIVATIONS:
         ops = (norm_gradient(tail.activation),)
     else:
         return None
@@ -180,9 +160,8 @@ def gradient_sums(pair: Pair) -> Proposal | None:
 def gate(pair: Pair) -> Proposal | None:
     """Backward-data applies the mask of the widening convolution that made its input."""
     reader = pair.reader
-    if not (
-        _is_dense(pair) and pair.is_private and isinstance(reader.work, MomentsGradient) and "mask" in reader.inputs
-    ):
+    is_masked = pair.is_private and "mask" in reader.inputs
+    if not (_is_dense(pair) and is_masked and isinstance(reader.work, MomentsGradient)):
         return None
     masked, work = reader.outputs["g"], replace(reader.work, tail=replace(reader.work.tail, activation=IDENTITY))
     inputs = {name: value for name, value in reader.inputs.items() if name not in ("out", "mask")} | {"grad": masked}
@@ -196,7 +175,7 @@ def prologue(pair: Pair) -> Proposal | None:
     if not isinstance(maker.work, Pass) or reader.inputs.get("x") is not pair.value:
         return None
     tail = maker.work.tail
-    if not _is_usual_training(tail, pair.target) or tail.activation.kind not in PROLOGUE_ACTIVATIONS:
+    if not _is_usual_training(tail, pair.target) or tail.activation.kind not in epilogues.PROLOGUE_ACTIVATIONS:
         return None
     # While the raw and the finished image both fit in the L2 cache, a pass costs next to nothing.
     if "residual" in tail.operands or tail.view.is_contiguous or 4 * tail.view.numel <= pair.target.l2_bytes:

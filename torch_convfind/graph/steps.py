@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
@@ -273,52 +273,19 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Sum:
-    """Of two gradients of one value."""
+class InTorch:
+    """Small work that is left to one of torch's operators."""
 
-    result: Operand
-    inputs: ClassVar = ("first", "second")
-
-    def outputs(self, target: Device) -> Mapping[str, Operand]:
-        return {"result": self.result}
-
-    def in_torch(self, first: Tensor, second: Tensor) -> list[Tensor]:
-        return [first + second]
-
-    def __str__(self) -> str:
-        return "sum of gradients"
-
-
-@dataclass(frozen=True)
-class Count:
-    """A pass that divides by the number of batches cannot be the one to raise it."""
-
-    inputs: ClassVar = ("batches",)
+    label: str
+    inputs: tuple[str, ...]
+    function: Callable[..., Tensor]
+    result: Operand | None = None  # None if it changes its input in place
 
     def outputs(self, target: Device) -> Mapping[str, Operand]:
-        return {}
+        return {"result": self.result} if self.result else {}
 
-    def in_torch(self, batches: Tensor) -> list[Tensor]:
-        batches.add_(1)
-        return []
-
-    def __str__(self) -> str:
-        return "count the batch"
-
-
-@dataclass(frozen=True)
-class Restride:
-    """Gives axes of size one the strides that stock would, from which later operators take their layout."""
-
-    view: View
-    inputs: ClassVar = ("image",)
-
-    def outputs(self, target: Device) -> Mapping[str, Operand]:
-        return {}
-
-    def in_torch(self, image: Tensor) -> list[Tensor]:
-        image.as_strided_(*self.view)
-        return []
+    def in_torch(self, *inputs: Tensor) -> list[Tensor]:
+        return [self.function(*inputs)][: bool(self.result)]
 
     def __str__(self) -> str:
-        return "set strides"
+        return self.label

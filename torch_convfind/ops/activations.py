@@ -19,12 +19,10 @@ _BY_NAME = {
     "elu": Op("elu", (1.0,)),
     "softplus": Op("softplus", (1.0, 20.0)),
 }
+_PLAIN = nn.Identity, nn.ReLU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Hardswish, nn.Hardsigmoid
 # By exact type, since a subclass may compute something else.
 _BY_TYPE: dict[type, Callable[[Any], Op]] = {
-    **{
-        cls: lambda module: _BY_NAME[type(module).__name__.lower()]
-        for cls in (nn.Identity, nn.ReLU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Hardswish, nn.Hardsigmoid)
-    },
+    **dict.fromkeys(_PLAIN, lambda module: _BY_NAME[type(module).__name__.lower()]),
     nn.ReLU6: lambda module: Op("clamp", (float(module.min_val), float(module.max_val))),
     nn.Hardtanh: lambda module: Op("clamp", (float(module.min_val), float(module.max_val))),
     nn.LeakyReLU: lambda module: Op("leaky_relu", (float(module.negative_slope),)),

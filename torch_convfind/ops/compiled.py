@@ -21,7 +21,7 @@ from ..dispatch.scope import state
 from ..graph import hardware
 from ..graph.forward import Context
 from ..graph.operators import BatchNorm, Graph
-from ..graph.schedule import Schedule, plan
+from ..graph.schedule import Routine, Schedule, plan
 from ..graph.steps import Value
 from . import library
 from .arguments import autocast
@@ -89,7 +89,7 @@ class _Entry:
 _entries: dict[str, _Entry] = {}
 
 
-def _new(routine: Any) -> dict[Value, int]:
+def _new(routine: Routine) -> dict[Value, int]:
     """An operator returns no tensor twice, and none that it was given. This is the place of each among the results."""
     given = set(routine.inputs)
     return {value: place for place, value in enumerate(routine.results) if value and value not in given}
@@ -117,7 +117,7 @@ def _returned(tensors: list[Tensor]) -> Any:
     return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
 
-def _fakes(routine: Any, like: Tensor) -> list[Tensor]:
+def _fakes(routine: Routine, like: Tensor) -> list[Tensor]:
     return [like.new_empty_strided(*value.view, dtype=value.dtype) for value in _new(routine)]
 
 
@@ -126,7 +126,8 @@ def _fake_forward(inputs: Sequence[Tensor], changed: Sequence[Tensor], sizes: Si
 
 
 def _fake_backward(given: Sequence[Tensor], sizes: Sizes, key: str) -> list[Tensor]:
-    return _fakes(_entries[key].schedule(sizes).backward, given[0])
+    routine = _entries[key].schedule(sizes).backward
+    return _fakes(routine, given[0]) if routine else []
 
 
 @functools.cache
@@ -159,16 +160,15 @@ class Traced(NamedTuple):
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         routine, entry = self.schedule.forward, self.entry
         constant = [tensor for tensor, is_state in zip(inputs, entry.is_state, strict=True) if not is_state]
+        operator = _forward_operator(len(_new(routine)))
         with torch.no_grad():
-            made = _forward_operator(len(_new(routine)))(
-                constant, list(compress(inputs, entry.is_state)), self.sizes, entry.key
-            )
+            made = operator(constant, list(compress(inputs, entry.is_state)), self.sizes, entry.key)
         return _results(routine, inputs, [made] if isinstance(made, Tensor) else made)
 
 
-def _results(routine: Any, inputs: Sequence[Tensor], made: Sequence[Tensor]) -> list[Any]:
+def _results(routine: Routine, inputs: Sequence[Tensor], made: Sequence[Tensor]) -> list[Any]:
     tensors = dict(zip(routine.inputs, inputs, strict=True)) | dict(zip(_new(routine), made, strict=True))
-    return [tensors.get(value) for value in routine.results]
+    return [value and tensors[value] for value in routine.results]
 
 
 class _TracedRegion(torch.autograd.Function):
@@ -182,9 +182,8 @@ class _TracedRegion(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         traced, given = ctx.traced, [grad, *ctx.saved_tensors]
-        return None, *_results(
-            traced.schedule.backward, given, _backward_operator(given, traced.sizes, traced.entry.key)
-        )
+        made = _backward_operator(given, traced.sizes, traced.entry.key)
+        return None, *_results(traced.schedule.backward, given, made)
 
 
 class CompiledRegion(Region):

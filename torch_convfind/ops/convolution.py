@@ -42,14 +42,9 @@ class Layer:
             if value.dtype is not problem.dtype:
                 operands[name] = steps.copy(value, *problem.inputs[name], is_weight=True)
         y = steps.add(Convolve(problem), **operands)["y"]
-        self.wanted = (
-            learns and x.requires_grad,
-            learns and w.requires_grad,
-            learns and getattr(bias, "requires_grad", False),
-        )
-        self._routine = Routine(
-            [one or Value(y.view, y.dtype) for one in self._given], steps.written, [y, operands["w"]]
-        )
+        self.wanted = [bool(value and value.learns) for value in self._given]
+        inputs = [value or Value(y.view, y.dtype) for value in self._given]
+        self._routine = Routine(inputs, steps.written, [y, operands["w"]])
         self._learns = y.learns
         self._forward: dict[int, Program] = {}  # by a scope's table of choices, as are the next two
         self._shortcuts: dict[int, Shortcut] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,12 +39,9 @@ class _Direction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         problem, scope = ctx.problem, ctx.scope.resumed()
         operands = dict(zip(problem.inputs, ctx.saved_tensors, strict=True)) | {problem.output: grad}
-        found = (
-            compute(_MAKES[name], operands["x"], operands["w"], operands["y"], problem.geometry, scope)
-            if wanted
-            else None
-            for name, wanted in zip(problem.inputs, ctx.needs_input_grad[2:], strict=True)
-        )
+        x, w, y = (operands[name] for name in "xwy")
+        names = zip(problem.inputs, ctx.needs_input_grad[2:], strict=True)
+        found = (compute(_MAKES[name], x, w, y, problem.geometry, scope) if wanted else None for name, wanted in names)
         return None, None, *found
 
 
@@ -80,12 +77,12 @@ def bias_work(grad: Tensor) -> PassGradient | None:
 def bias_gradient(grad: Tensor) -> Tensor:
     work = is_plain_backward(grad) and is_readable(grad) and bias_work(grad)
     if work and (executable := loaded(work, grad.device)):
-        return executable.run(grad, *[None] * (len(work.inputs) - 1))[0]  # type: ignore[list-item]
+        return executable.run(grad, *[None] * (len(work.inputs) - 1))[0]  # type: ignore[arg-type]
     return grad.sum((0, *range(2, grad.dim())))
 
 
 def gradients(
-    grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wanted: tuple[bool, bool, bool], scope: Scope
+    grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wanted: Sequence[bool], scope: Scope
 ) -> tuple[Tensor | None, ...]:
     """Of a forward convolution's input, weight and bias, each only if it is wanted."""
     return (

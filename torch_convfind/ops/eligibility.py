@@ -45,11 +45,8 @@ whole_call = signer(
         (torch._C._is_torch_function_mode_enabled, (), 1),
         (has_function_mode, (), 0),
         (torch._C._is_any_autocast_enabled, (), 4),
-        *(
-            (ask, (kind,), 0)
-            for ask in (torch.is_autocast_enabled, torch.get_autocast_dtype)
-            for kind in ("cuda", "cpu")
-        ),
+        *((torch.is_autocast_enabled, (kind,), 0) for kind in ("cuda", "cpu")),
+        *((torch.get_autocast_dtype, (kind,), 0) for kind in ("cuda", "cpu")),
     ],
     PRECISION,
     _PLAIN,

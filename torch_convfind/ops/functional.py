@@ -36,9 +36,8 @@ def try_convolve(
 ) -> Tensor | None:
     """The result, or None to leave the call to stock."""
     if not (compiling := is_dynamo_compiling()):
-        key = whole_call(
-            input, weight, bias, -rank if transposed else rank, stride, padding, dilation, groups, output_padding
-        )
+        kind = -rank if transposed else rank
+        key = whole_call(input, weight, bias, kind, stride, padding, dilation, groups, output_padding)
         if layer := layers.get(key):
             return layer.run(state.scope, input, weight, bias)
     elif tracers.is_fusing():
@@ -78,9 +77,8 @@ def convolve(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry, scop
             return layer.run(scope or state.scope, x, w, bias)
     stride, padding, dilation, transposed, output_padding, groups = geometry
     if transposed:
-        return getattr(torch, f"conv_transpose{len(stride)}d")(
-            x, w, bias, stride, padding, output_padding, groups, dilation
-        )
+        stock = getattr(torch, f"conv_transpose{len(stride)}d")
+        return stock(x, w, bias, stride, padding, output_padding, groups, dilation)
     return getattr(torch, f"conv{len(stride)}d")(x, w, bias, stride, padding, dilation, groups)
 
 

@@ -102,7 +102,7 @@ def planned(geometry: Any, norm: Any, activation: Any, *tensors: Tensor | None) 
         geometry = tree_map_only(SymInt, int, geometry)
     present = tuple([tensor is not None for tensor in tensors])
     region = _region(geometry, norm, Op(kind, tuple(map(float, args))), present)
-    return region(*[tensors[number] for number in region.graph.inputs])  # type: ignore[misc]
+    return region(*[tensors[number] for number in region.graph.inputs])  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -59,7 +59,7 @@ class Fused:
     def __init__(self, graph: Graph, schedule: Schedule, context: Context) -> None:
         self.graph, self.schedule, self.context = graph, schedule, context
         self.forward = Runner(schedule.forward, context.device)
-        self.backward = schedule.backward and Runner(schedule.backward, context.device)
+        self.backward = Runner(schedule.backward, context.device) if schedule.backward else None
         # A backward that is itself differentiated needs every input. Saving parameters would cost host time.
         inputs, saved = schedule.forward.inputs, schedule.saved
         images = {number for node in graph.nodes for number in node.images}
@@ -112,7 +112,8 @@ class FusedRegion(torch.autograd.Function):
             tensors[0] = grad.new_zeros(grad.shape).add_(grad)  # a zero tensor has no memory
             kind = whole_call(*tensors)
         program = fused.backward.program(scope, kind, tensors)
-        if isinstance(ctx, torch._C._FunctionBase) and not torch._C._autograd._get_current_graph_task_keep_graph():
+        is_node = isinstance(ctx, torch._C._FunctionBase)  # compiled autograd has a stand-in
+        if is_node and not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
             ctx.kept = ctx.held = None
         return None, *program.run(tensors)
@@ -226,11 +227,9 @@ class Region:
         context = Context(device, hardware.target(device), autocast_dtype(inputs[0]))
         values = [Value.of(tensor, tensor.requires_grad and torch.is_grad_enabled()) for tensor in inputs]
         planned = plan(self.graph, values, context)
-        return (
-            Fused(self.graph, planned, context)
-            if isinstance(planned, Schedule)
-            else Split(self.graph, planned, type(self))
-        )
+        if isinstance(planned, Schedule):
+            return Fused(self.graph, planned, context)
+        return Split(self.graph, planned, type(self))
 
     def ran(self) -> Iterator[Planned]:
         """What its latest call ran, in order."""

@@ -56,7 +56,6 @@ def only_inlined(function: Function, callees_too: bool = True) -> Function:
     until Dynamo gave up with a warning, and its next try would be the dispatcher's own code.
     """
     skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
-    _frames.set_code_exec_strategy(
-        function.__code__, _frames._FrameExecStrategy(skip, skip if callees_too else default)
-    )
+    strategy = _frames._FrameExecStrategy(skip, skip if callees_too else default)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
     return function
