@@ -63,10 +63,10 @@ class _Group:
     wanted: set[int] = field(default_factory=set)  # outputs of chains that have not been placed yet
     parameter_bytes: int = 0
 
-    @property
-    def is_full(self) -> bool:
-        """A cut where one value crosses it, as between residual blocks, costs least."""
-        return self.parameter_bytes >= REGION_BYTES * (1 if len(self.wanted) == 1 else 2)
+    def is_full(self, bytes_left: int) -> bool:
+        """A cut where one value crosses it, as between residual blocks, costs least. A small rest is not worth one."""
+        is_large = self.parameter_bytes >= REGION_BYTES * (1 if len(self.wanted) == 1 else 2)
+        return is_large and 2 * bytes_left >= REGION_BYTES
 
 
 def partition(
@@ -83,15 +83,17 @@ def partition(
     visible.update(number for node in nodes if node not in chained for number in node.images)
     readers: dict[int, set[_Group]] = {}
     roots: dict[int, _Group] = {}
+    size = {node: sum(sizes.get(number, 0) for number in node.parameters) for node in chained}
+    left = sum(size.values())
     for chain in reversed(found):
         groups = readers.get(chain.output, set())
-        if chain.output in visible or len(groups) != 1 or (group := next(iter(groups))).is_full:
+        if chain.output in visible or len(groups) != 1 or (group := next(iter(groups))).is_full(left):
             group = roots[chain.output] = _Group()
         for reader in groups:
             reader.wanted.discard(chain.output)
         group.nodes.update(chain.nodes)
         for node in chain.nodes:
-            group.parameter_bytes += sum(sizes.get(number, 0) for number in node.parameters)
+            group.parameter_bytes, left = group.parameter_bytes + size[node], left - size[node]
             for number in outputs.intersection(node.images):
                 readers.setdefault(number, set()).add(group)
                 group.wanted.add(number)
