@@ -19,17 +19,6 @@
 namespace convfind {
 namespace {
 
-// What the GPU's kernels have as constants.
-struct Options {
-  int dtype, planar, activation, slope, wide_statistics, wide_norm;
-};
-
-template <class Shared>
-struct CpuParams {
-  Shared shared;
-  Options options;
-};
-
 constexpr i64 kLeastForThreads = 1 << 15;
 constexpr int kWidestVector = 8, kPieceValues = 1024, kMostTermsInFloat = 128;
 
@@ -43,7 +32,7 @@ template <class A>
 class Task {
  public:
   // Calls `body(task)` on each. `channels` are the first five tables, with one value a channel, or null.
-  static void for_each(const WalkParams& w, const Options& o, int threads, std::array<const A*, FIRSTS> channels,
+  static void for_each(const WalkParams& w, const PassOptions& o, int threads, std::array<const A*, FIRSTS> channels,
                        const std::function<void(Task&)>& body) {
     const int unit = std::lcm(w.channels, w.channels < kPieceValues ? kWidestVector : 1);
     const int planes = w.lanes > 1 ? w.lanes * w.rows_per_sample : std::min(128, w.rows_per_sample);
@@ -133,7 +122,7 @@ class Task {
   A* buffer(Buffer which) const { return values + (TABLES + which) * i64(room); }
 
   const WalkParams& w;
-  const Options& o;
+  const PassOptions& o;
   const i64 part;
   const int first_channel, width, period, most, room;
   A* const values;
@@ -181,17 +170,17 @@ bool is_bounds(Piece<A>& piece, int activation, double a, double b) {
   return activation == IDENTITY || activation == RELU || activation == CLAMP;
 }
 
-void will_fill(void* tensor, const WalkParams& w, const Options& o) {
+void will_fill(void* tensor, const WalkParams& w, const PassOptions& o) {
   if (tensor) prefer_huge_pages(tensor, i64(w.rows) * w.channels * bytes_of(o.dtype));
 }
 
 template <class A>
 struct Pointwise {
-  using Params = CpuParams<PointwiseParams>;
+  using Params = PassParams<PointwiseParams>;
 
   static void run(const Params& params, int threads) {
     const PointwiseParams& p = params.shared;
-    const Options& o = params.options;
+    const PassOptions& o = params.options;
     const int channels = p.walk.channels;
     std::vector<A> scales(channels), shifts(channels);
     with_type<A>(o.dtype, [&](auto zero) {
@@ -201,7 +190,9 @@ struct Pointwise {
           scales[c] = channel.scale, shifts[c] = channel.shift;
           channel.publish(p.channel, c, channels);
         };
-        if (o.wide_norm)
+        if (const A* table = static_cast<const A*>(p.channel.coefficients); o.published)
+          scales[c] = table[SCALE * channels + c], shifts[c] = table[SHIFT * channels + c];
+        else if (o.wide_norm)
           use(Channel<T, A, A>(p.channel, c));
         else if (o.wide_statistics)
           use(Channel<T, A, T>(p.channel, c));
@@ -226,7 +217,7 @@ struct Pointwise {
 
 template <class A>
 struct Statistics {
-  using Params = CpuParams<StatisticsParams>;
+  using Params = PassParams<StatisticsParams>;
 
   static void run(const Params& params, int threads) {
     const StatisticsParams& p = params.shared;
@@ -279,7 +270,7 @@ std::array<const A*, FIRSTS> backward_tables(const GradientParams& p, const void
 // Reads a piece's operands. A gradient through bounds is left to the loop; any other is taken here.
 template <class A>
 void prepare_backward(const Task<A>& task, const GradientParams& p, Piece<A>& piece, i64 start) {
-  const Options& o = task.o;
+  const PassOptions& o = task.o;
   piece.x = task.read(p.x, start, piece.count, X);
   piece.grad = task.read(p.grad, start, piece.count, GRAD);
   piece.residual = task.read(p.kept, start, piece.count, RESIDUAL);
@@ -301,7 +292,7 @@ void prepare_backward(const Task<A>& task, const GradientParams& p, Piece<A>& pi
 
 template <class A>
 struct GradientSums {
-  using Params = CpuParams<GradientSumsParams>;
+  using Params = PassParams<GradientSumsParams>;
 
   static void run(const Params& params, int threads) {
     const GradientSumsParams& p = params.shared;
@@ -320,7 +311,7 @@ struct GradientSums {
 
 template <class A>
 struct Totals {
-  using Params = CpuParams<TotalsParams>;
+  using Params = PassParams<TotalsParams>;
 
   static void run(const Params& params, int) {
     const TotalsParams& p = params.shared;
@@ -338,7 +329,7 @@ struct Totals {
 
 template <class A>
 struct InputGradient {
-  using Params = CpuParams<InputGradientParams>;
+  using Params = PassParams<InputGradientParams>;
 
   static void run(const Params& params, int threads) {
     const InputGradientParams& p = params.shared;
@@ -350,16 +341,15 @@ struct InputGradient {
         if (p.corrections) piece.correlated = piece.x;
         piece.out = task.place(p.grad_x, start);
         pass_loops<A>->input_gradient(piece);
+        if (p.addend) {
+          const A* addend = task.read(p.addend, start, piece.count, RESIDUAL);
+          for (int i = 0; i < piece.count; ++i) piece.out[i] += addend[i];
+        }
         task.write(p.grad_x, start, piece);
       });
     });
   }
 };
-
-template <template <class> class Kernel>
-bool register_pass(const std::string& name) {
-  return register_cpu_kernel<Kernel<float>>(name + "_fp32") && register_cpu_kernel<Kernel<double>>(name + "_fp64");
-}
 
 [[maybe_unused]] const bool kRegistered =
     register_pass<Pointwise>("Pointwise") && register_pass<Statistics>("Statistics") &&

@@ -1,9 +1,27 @@
-// What the streaming passes hand to their inner loops, of which each build in blocked/ has a set.
+// What the streaming passes are given, and what they hand to their inner loops, of which each build in blocked/ has a
+// set.
 #pragma once
 
+#include "cpu/kernels.h"
 #include "passes/channel.cuh"
 
 namespace convfind {
+
+// What the GPU's kernels have as constants.
+struct PassOptions {
+  int dtype, planar, activation, slope, wide_statistics, wide_norm, published;
+};
+
+template <class Shared>
+struct PassParams {
+  Shared shared;
+  PassOptions options;
+};
+
+template <template <class> class Kernel>
+bool register_pass(const std::string& name) {
+  return register_cpu_kernel<Kernel<float>>(name + "_fp32") && register_cpu_kernel<Kernel<double>>(name + "_fp64");
+}
 
 // Up to a few thousand contiguous values. Tables repeat every `period` values. What is absent reads as zeros.
 template <class A>

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_convfind as cf
-from torch_convfind.capture import layouts
+from torch_convfind.capture import layouts, upsampling
 
 from .compare import image, twins
 
@@ -26,6 +26,9 @@ LAYERS = {
         lambda: nn.BatchNorm2d(4, momentum=None),
         lambda: nn.BatchNorm2d(4, affine=False),
         lambda: nn.BatchNorm2d(4, track_running_stats=False),
+        lambda: nn.GroupNorm(2, 4),
+        lambda: nn.GroupNorm(1, 4, affine=False),
+        lambda: nn.InstanceNorm2d(4, affine=True),
     ],
 }
 ACTIVATIONS = ["F.relu({})", "F.relu({}, True)", "F.silu({}, True)", "{}.tanh()", "F.leaky_relu_({})", "F.gelu({})"]
@@ -42,6 +45,11 @@ OTHERS = [
     "{} + {}.mean((2, 3), keepdim=True)",
     "{} * torch.rand(len(x0), 1, 1, 1, dtype=x0.dtype, device=x0.device)",
     "torch.cat([{}, {}], 1)[:, 2:6]",
+    "({} + x1) / 1.0",
+    "self.norm0({} + {}.mean((2, 3), keepdim=True))",
+    "self.norm1({}) * (1 + x0[:, :, :1, :1]) + x1[:, :, 1:2, :1]",
+    "self.conv0(F.interpolate({}, scale_factor=2))[:, :, 1::2, ::2]",
+    "torch.cat({}.chunk(2, 1)[::-1], 1)",
     "F.max_pool2d({}, 3, 1, 1)",
     "F.dropout({}, 0.3, self.training)",
 ]
@@ -107,6 +115,7 @@ def test_it_agrees_with_stock(device, monkeypatch, seed):
     torch.manual_seed(seed)
     turns = draw.random() < 0.5
     monkeypatch.setattr(layouts, "pays", lambda output: turns)
+    monkeypatch.setattr(upsampling, "pays", lambda image, weight: True)
     while True:
         block, layout, source = random_block(draw, device)
         stock, fused = twins(block)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..algorithms.passes.tail import Pool
 from ..core.epilogue import Op
-from ..graph.operators import Activation, Add, BatchNorm, Conv, MaxPool, Operator, Scale, averaged_batch_norm
+from ..graph.operators import Activation, Add, BatchNorm, Conv, GroupNorm, MaxPool, Operator, Scale, averaged_batch_norm
 from ..ops.arguments import geometry_of
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -26,10 +26,10 @@ _IN_PLACE_OPERATORS = {name for name in dir(operator) if name[0] == "i" and hasa
 class Named:
     """Any callable as the target of a node."""
 
-    def __init__(self, name: str, function: Callable[..., Any], op: Operator | None = None) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], op: Operator | None = None, pure: bool = False) -> None:
         self.__name__ = self.__qualname__ = name
         self.__module__ = "convfind"  # fx takes a module whose name starts with "torch" for a part of torch
-        self.function, self.op = function, op
+        self.function, self.op, self.is_pure = function, op, pure
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -127,6 +127,23 @@ def _batch_norm(node: fx.Node, name: str) -> Call | None:
     return Call(BatchNorm(training, float(momentum), float(eps)), operands)
 
 
+def _group_norm(node: fx.Node, name: str) -> Call | None:
+    """Stock may save a copy of the image, so none that is later changed in place is taken."""
+    if name == "group_norm":
+        given = arguments(node, num_groups=None, weight=None, bias=None, eps=1e-5)
+        groups = given and _constant(given.num_groups)
+    else:
+        tables = dict.fromkeys(("running_mean", "running_var", "weight", "bias"))
+        given, groups = arguments(node, **tables, use_input_stats=True, momentum=0.1, eps=1e-5), None
+        given = given if given and given.use_input_stats is True and not given.running_mean else None
+    if not (given and isinstance(node.target, types.FunctionType) and _are_numbers(eps := _constant(given.eps))):
+        return None
+    image: Any = node.args[0]
+    if example(image).dim() < 3 or any(changed_in_place(user) is image for user in image.users):
+        return None
+    return Call(GroupNorm(groups, float(eps)), (image, None, given.weight, given.bias, None, None))
+
+
 def _are_numbers(*values: Any) -> bool:
     return all(type(value) in (int, float) for value in values)
 
@@ -195,6 +212,7 @@ _READERS: dict[str, Callable[[fx.Node, str], Call | None]] = {
     **dict.fromkeys(_ACTIVATIONS, _activation),
     **dict.fromkeys(("add", "iadd"), _add),
     "batch_norm": _batch_norm,
+    **dict.fromkeys(("group_norm", "instance_norm"), _group_norm),
     "mul": _scale,
     "max_pool2d": _max_pool,
 }

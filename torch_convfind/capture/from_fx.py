@@ -15,7 +15,7 @@ from ..graph.operators import BatchNorm, Conv, Graph, Node
 from ..graph.partition import partition
 from ..ops import functional
 from ..ops.region import Region
-from . import idioms, layouts
+from . import idioms, layouts, upsampling
 from .calls import CONVOLUTIONS, Call, Named, changed_in_place, example, name_of, recognise, storages
 
 # These change an argument without saying so in their names.
@@ -56,6 +56,8 @@ class _Run:
         """Whether another call may overtake them. Two of the tensors that are `given` to the graph may be one."""
         if node.op in ("placeholder", "get_attr"):
             return True
+        if getattr(node.target, "is_pure", False):
+            return not storages(node.all_input_nodes) & self.written
         name, results = name_of(node), tree_leaves(example(node))
         if name is None or not all(isinstance(one, Tensor | torch.SymInt | torch.SymFloat | int) for one in results):
             return False
@@ -80,6 +82,9 @@ def rewrite(
     """`module_of` names the module that made a call, or is None for a call that is to be left alone."""
     graph, placed, run = module.graph, list[Placed](), _Run()
     idioms.simplify(graph, lambda node: module_of(node) is not None)
+    for node in graph.nodes:
+        if module_of(node) is not None:
+            upsampling.fold(node)
     given = storages(graph.find_nodes(op="placeholder"))
     for node in list(graph.nodes):
         is_ours = module_of(node) is not None
@@ -120,6 +125,8 @@ def _place(run: _Run, module_of: Callable[[fx.Node], str | None], make: Callable
     readers = {numbers[node]: _readers(node) for node, call in run.calls.items() if isinstance(call.op, Conv)}
     fakes = {place: example(value) for place, value in enumerate(values)}
     sizes = {place: size for place, fake in fakes.items() if type(size := fake.numel() * fake.element_size()) is int}
+    if not any(example(node).requires_grad for node in run.calls):
+        sizes.clear()  # only backward gains from a cut
     seen_twice = {node for node in run.calls if (first := changed_in_place(node)) and len(first.users) > 1}
     for part in partition(nodes, visible, sizes=sizes):
         last = values[part.output]
@@ -128,8 +135,8 @@ def _place(run: _Run, module_of: Callable[[fx.Node], str | None], make: Callable
             placed.append(Placed(region, {numbers[one]: module_of(one) or "" for one in members}, readers))
             target = Named("region", region)
             values[part.output] = idioms.replace(last, target, *(values[number] for number in part.inputs))
-            convolutions = (node for node in part.nodes if isinstance(node.op, Conv))
-            values[part.output].meta["convolution"] = next((fakes[node.output] for node in convolutions), None)
+            convolutions = [fakes[node.output] for node in part.nodes if isinstance(node.op, Conv)]
+            values[part.output].meta["convolutions"] = convolutions
             for member in reversed(members[:-1]):
                 member.graph.erase_node(member)
         elif last in seen_twice:  # a region that has waited may still need the tensor as it was

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..graph.operators import BatchNorm
+from ..graph.operators import BatchNorm, GroupNorm
 from . import calls
 from .calls import Named, arguments, changed_in_place, example, name_of, recognise
 
+_PURE = ("add", "mul", "getitem", "size")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
@@ -102,6 +103,62 @@ def _frozen_batch_norm(node: fx.Node) -> None:
                 part.graph.erase_node(part)
 
 
+def only_reader(node: fx.Node, *names: str) -> fx.Node | None:
+    """If it has such a name, and no call between the two changes a tensor or one of torch's modes."""
+    reader = next(iter(node.users)) if len(node.users) == 1 else None
+    if reader is None or name_of(reader) not in names:
+        return None
+    between = node.next
+    while between is not reader:
+        is_plain = name_of(between) in _PURE and "out" not in between.kwargs
+        if not (is_plain or between.op == "placeholder" or isinstance(example(between), torch.SymFloat)):
+            return None
+        between = between.next
+    return reader
+
+
+def _per_channel_operand(node: fx.Node | None, image: fx.Node, dtype: torch.dtype) -> fx.Node | None:
+    """The second operand, if the first is `image` and the second has one value for each of its samples and channels."""
+    if node is None or len(node.args) != 2 or node.kwargs or node.args[0] is not image:
+        return None
+    fake, other = example(image), example(operand := node.args[1])
+    is_table = isinstance(other, Tensor) and other.shape == (*fake.shape[:2], *[1] * (fake.dim() - 2)) != fake.shape
+    return operand if is_table and other.dtype is dtype and isinstance(operand, fx.Node) else None
+
+
+def _conditioned_norm(node: fx.Node) -> None:
+    """A time embedding is added before a norm, or scales and shifts its result."""
+    call = recognise(node) if name_of(node) in ("group_norm", "instance_norm") else None
+    if not (call and isinstance(call.op, GroupNorm)):
+        return
+    operands: list[Any] = list(call.operands)
+    before, parts, dtype = operands[0], [node], example(operands[0]).dtype
+    if name_of(before) == "add" and only_reader(before, str(name_of(node))):
+        x = before.args[0]
+        is_plain = isinstance(x, fx.Node) and getattr(example(x), "dtype", None) is dtype
+        if is_plain and (offsets := _per_channel_operand(before, x, dtype)):
+            operands[:2], parts = (x, offsets), [before, node]
+    for place, name in ((4, "mul"), (5, "add")):
+        if (after := only_reader(parts[-1], name)) and (table := _per_channel_operand(after, parts[-1], dtype)):
+            operands[place] = table
+            parts.append(after)
+    if len(parts) > 1:
+        whole = replace(parts.pop(), Named(str(call.op), call.op.reference, call.op), *operands)
+        whole.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
+        for part in reversed(parts):
+            part.graph.erase_node(part)
+
+
+def _unit_factor(node: fx.Node) -> None:
+    """Diffusion models divide each block's sum by a factor that is mostly one."""
+    if name_of(node) in ("truediv", "mul") and len(node.args) == 2 and not node.kwargs:
+        total, factor = list[Any](node.args)
+        is_own = name_of(total) == "add" and len(total.users) == 1 and isinstance(example(total), Tensor)
+        if is_own and type(factor) in (int, float) and factor == 1 and example(total).is_floating_point():
+            node.replace_all_uses_with(total)
+            node.graph.erase_node(node)
+
+
 def _named_padding(node: fx.Node) -> None:
     """An even filter's extra row goes after the image, as in stock."""
     given = calls.convolution_arguments(node) if name_of(node) in calls.CONVOLUTIONS else None
@@ -130,7 +187,7 @@ def _renamed_by_change(node: fx.Node) -> None:
 
 def simplify(graph: fx.Graph, is_ours: Callable[[fx.Node], bool]) -> None:
     idioms = _without_effect, _new_tensor, _counted_batch_norm, _frozen_batch_norm, _named_padding, _renamed_by_change
-    for idiom in idioms:
+    for idiom in (*idioms, _conditioned_norm, _unit_factor):
         for node in graph.nodes:
             if is_ours(node):
                 idiom(node)

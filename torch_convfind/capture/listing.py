@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..graph.operators import BatchNorm, Conv, Node
+from ..graph.operators import Conv, Head, Node
 from ..graph.partition import chains
 from ..graph.schedule import Apart
 from ..nn import ConvBiasAct2d, ConvBNAct2d
@@ -21,7 +21,7 @@ from .wrapping import FUSED, INTERCEPTED, ROUTED, is_diverted
 
 
 class Fusion(NamedTuple):
-    """One convolution, or one BatchNorm that is fused without a convolution."""
+    """One convolution, or one norm that is fused without a convolution."""
 
     module: str  # its name in `named_modules()`
     operations: tuple[str, ...]  # what runs as one operator, such as ("conv", "batch_norm", "relu"); empty if unfused
@@ -101,11 +101,11 @@ def _runs(model: nn.Module) -> list[tuple[nn.Module, runs.Run]]:
 
 
 def _notes(placed: Placed) -> Iterator[tuple[Node, _Note]]:
-    """For each convolution and BatchNorm."""
+    """For each convolution and norm."""
     parts = list(placed.region.ran())
     apart = [(node, part.reason) for part in parts if isinstance(part, Apart) for node in part.graph.nodes]
     for node, reason in apart:
-        if isinstance(node.op, Conv | BatchNorm):
+        if isinstance(node.op, Head):
             yield node, _Note((), reason)
     stops = {number: f"{node.op} ran apart: {reason}" for node, reason in apart if reason for number in node.images}
     for part in parts:
@@ -118,7 +118,7 @@ def _notes(placed: Placed) -> Iterator[tuple[Node, _Note]]:
             elif isinstance(head.op, Conv) and head.inputs[2] is not None:
                 operations.insert(1, "bias")
             yield head, _Note(tuple(operations), reason)
-            yield from ((node, _Note()) for node in rest if isinstance(node.op, BatchNorm))
+            yield from ((node, _Note()) for node in rest if isinstance(node.op, Head))
 
 
 def _plan(placed: Placed, names: Mapping[int | None, str]) -> list[str]:

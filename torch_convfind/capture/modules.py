@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 from torch import fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _NormBase
 
 from ..nn import Conv2d
 from .patching import CONVOLUTIONS
@@ -17,11 +17,11 @@ _LEAST_SHARE = 1 / 20
 
 
 def is_block(module: nn.Module) -> bool:
-    """Whether `module` has a `forward` that may call a convolution or a BatchNorm and then something else."""
+    """Whether `module` has a `forward` that may call a convolution or a norm and then something else."""
     if isinstance(module, (*CONVOLUTIONS, torch.jit.ScriptModule)) or type(module).forward is nn.Module.forward:
         return False
     layers = [inner for inner in module.modules() if inner._parameters or inner._buffers]
-    ours = sum(isinstance(layer, (*CONVOLUTIONS, _BatchNorm)) for layer in layers)
+    ours = sum(isinstance(layer, (*CONVOLUTIONS, _NormBase, nn.GroupNorm)) for layer in layers)
     return bool(module._modules) and ours > 0 and ours >= _LEAST_SHARE * len(layers)
 
 

@@ -8,32 +8,24 @@ from typing import NamedTuple
 
 import torch
 
-from ..algorithms.passes import expansion, walk
+from ..algorithms.passes import expansion, groupnorm, walk
 from ..algorithms.passes import pool as pooling
-from ..algorithms.passes.tail import IDENTITY, INVERTIBLE, TWO_SLOPES, Norm, Slope, Tail
+from ..algorithms.passes.tail import IDENTITY, INVERTIBLE, TWO_SLOPES, Slope, Tail
 from ..core.device import Device
 from ..core.epilogue import BIAS, RELU, Op
 from ..core.problem import DTYPE_NAMES, Geometry, Problem
 from ..core.view import View
 from ..dispatch.describe import is_channels_last_in_stock
-from .operators import Activation, Add, BatchNorm, Conv, Graph, MaxPool, Node, Scale
+from . import norms
+from .operators import Activation, Add, BatchNorm, Conv, Graph, GroupNorm, MaxPool, Node, Scale, Unfit
 from .partition import Chain, chains
-from .steps import Convolve, InTorch, Moments, Pass, Steps, Value
+from .steps import Convolve, GroupPass, InTorch, Moments, Pass, Steps, Value
 
 Named = dict[str, Value]
 POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 _RELU6 = Op("clamp", (0.0, 6.0))
 # A pass that divides by the number of batches cannot be the one to raise it.
 _COUNT = InTorch("count the batch", ("batches",), lambda batches: batches.add_(1))
-_NORM_STATE = ("mean", "variance", "gamma", "beta", "batches")
-
-
-class Unfit(Exception):
-    """This operator cannot be planned for these tensors. It is to run apart, or to raise as stock does."""
-
-    def __init__(self, node: Node, reason: str) -> None:
-        super().__init__(reason)
-        self.node, self.reason = node, reason
 
 
 class Context(NamedTuple):
@@ -44,6 +36,7 @@ class Context(NamedTuple):
     autocast: torch.dtype | None = None
     compiled: bool = False  # layouts must follow from the operands' alone, since a fake tensor shows no backend
     symbolic: bool = False  # what is saved must not depend on how large the images are
+    channels_last: bool = False  # for every image, whatever stock would do: the caller restores those that show
 
 
 def autocast_type(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
@@ -102,6 +95,9 @@ class Forward:
             elif "bias" in operands:  # a pass that adds the bias makes its gradient for free
                 given["bias"] = operands.pop("bias")
             x = Value(problem.y, problem.dtype, any(value.learns for value in operands.values()))
+        if norm := chain.find(GroupNorm):
+            x = x if head is norm else self.steps.add(Convolve(problem), **operands)["y"]
+            return self._grouped(chain, norm, x, given)
         tail = self._tail(chain, x, given)
         if tail.norm and tail.norm.momentum is None and "batches" in given:
             self.steps.add(_COUNT, batches=given["batches"])
@@ -116,6 +112,24 @@ class Forward:
         if not tail.pool and out.view.is_contiguous and self._loses_layout(chain):
             out.view = View.dense(out.view.shape)
         return out
+
+    def _grouped(self, chain: Chain, node: Node, x: Value, given: Named) -> Value:
+        """Stock's result is contiguous, but for that of the CPU's GroupNorm."""
+        device, view = self.context.device, x.view
+        assert isinstance(node.op, GroupNorm)
+        keeps = device.type == "cpu" and node.op.groups is not None and looks_channels_last(view)
+        if not self.context.channels_last and (keeps or view.is_contiguous) and view != View.dense(view.shape, keeps):
+            raise Unfit(node, "the norm's input has unusual strides")
+        if not self.context.channels_last and view.is_contiguous and view.is_channels_last:
+            raise Unfit(node, "the norm's input has one channel or one pixel")
+        x = self.steps.like(x, View.dense(view.shape, keeps or self.context.channels_last), x.dtype)
+        names = ("offsets", "gamma", "beta", "scales", "shifts")
+        for name, value in zip(names, self._operands(node)[1:], strict=True):
+            shape = (*view.shape[:2], *[1] * (len(view.shape) - 2)) if name in groupnorm.PER_SAMPLE else view.shape[1:2]
+            if value and (value.view.shape != shape or (name in groupnorm.PER_SAMPLE and value.dtype is not x.dtype)):
+                raise Unfit(node, f"the norm's {name} do not match its input")
+            given |= {name: self.steps.like(value, View.dense(shape), value.dtype, is_weight=True)} if value else {}
+        return self.steps.add(GroupPass(self._tail(chain, x, given)), x=x, **given)["out"]
 
     def _loses_layout(self, chain: Chain) -> bool:
         """Whether stock's result is contiguous for an image that is in both layouts at once."""
@@ -143,7 +157,7 @@ class Forward:
         if x.dtype is not dtype or _is_expanded(x.view):
             x = self.steps.copy(x, dense_like(x.view), dtype)
         y = View.dense(shape, self._is_channels_last(node, x, w, geometry))
-        if target.type == "cuda" and looks_channels_last(y):
+        if target.type == "cuda" and (self.context.channels_last or looks_channels_last(y)):
             w = self.steps.like(w, View.dense(w.view.shape, channels_last=True), dtype, is_weight=True)
         elif w.dtype is not dtype or _is_expanded(w.view):
             w = self.steps.copy(w, dense_like(w.view), dtype, is_weight=True)
@@ -157,6 +171,8 @@ class Forward:
 
     def _is_channels_last(self, node: Node, x: Value, w: Value, geometry: Geometry) -> bool:
         device = self.context.device
+        if self.context.channels_last:
+            return True
         if self.context.compiled:
             is_kept = device.type == "cuda" and x.dtype is torch.float64  # from cuDNN's channels-last kernels
             return not is_kept and (looks_channels_last(x.view) or looks_channels_last(w.view))
@@ -180,9 +196,13 @@ class Forward:
             if reason := walk.declines(x.view):
                 raise Unfit(node, reason)
             if isinstance(op, BatchNorm):
-                state = zip(_NORM_STATE, self._operands(node)[1:], strict=True)
+                state = zip(norms.STATE, self._operands(node)[1:], strict=True)
                 given |= {name: value for name, value in state if value}
-                tail = replace(tail, norm=_norm(node, op, x, given), out_dtype=self._normalised_type(chain, node, x))
+                norm = norms.batch(node, op, x, given, self.context.channels_last)
+                tail = replace(tail, norm=norm, out_dtype=self._normalised_type(chain, node, x))
+            elif isinstance(op, GroupNorm):
+                norm = norms.grouped(node, op, x, given)
+                tail = replace(tail, norm=norm, out_dtype=self._normalised_type(chain, node, x))
             elif isinstance(op, Scale):
                 given["factors"] = factors = self.values[node.parameters[0]]
                 wanted = View.dense((x.view.shape[0], *[1] * (len(x.view.shape) - 1)))
@@ -209,12 +229,14 @@ class Forward:
 
     def _normalised_type(self, chain: Chain, node: Node, x: Value) -> torch.dtype:
         own = self.values[node.parameters[0]].dtype if getattr(node.op, "frozen", False) else x.dtype
+        if getattr(node.op, "groups", None) and self.context.autocast and self.context.device.type == "cuda":
+            own = torch.promote_types(own, torch.float32)
         readers = [reader for reader in self.graph.nodes if chain.output in reader.inputs]
         is_cast_back = readers and all(isinstance(reader.op, Conv) for reader in readers) and not chain.find(Add)
         if own is x.dtype or (is_cast_back and self.context.autocast is x.dtype and not chain.find(Scale)):
             return x.dtype
         if self.context.target.type != "cuda":
-            raise Unfit(node, "a frozen BatchNorm widens its input, which the CPU's passes do not")
+            raise Unfit(node, "the norm widens its input, which the CPU's passes do not")
         return own
 
     def _widens(self, chain: Chain, problem: Problem, tail: Tail) -> bool:
@@ -235,7 +257,7 @@ class Forward:
     def _widening(self, chain: Chain, problem: Problem, tail: Tail, operands: Named, given: Named) -> Value:
         assert tail.norm is not None
         x, w = (self.steps.like(operands[name], problem.views[name], problem.dtype) for name in "xw")
-        state = {name: value for name, value in given.items() if name in _NORM_STATE}
+        state = {name: value for name, value in given.items() if name in norms.STATE}
         problem = replace(problem, aligned=True)
         found = self.steps.add(Moments(tail, problem.x.shape[1]), x=x, w=w, **state)
         y = self.steps.add(Convolve(problem), x=x, w=w)["y"]
@@ -256,27 +278,3 @@ def _slope(tail: Tail, target: Device) -> Slope:
         return Slope.FROM_OUTPUT
     masks = "residual" in tail.operands and kind in TWO_SLOPES and target.type == "cuda"
     return Slope.FROM_MASK if masks else Slope.FROM_INPUTS
-
-
-def _norm(node: Node, op: BatchNorm, x: Value, given: Named) -> Norm:
-    """Whatever stock would refuse is unfit, so that stock does."""
-    view, tables = x.view, [given[name] for name in _NORM_STATE[:4] if name in given]
-    if not x.aligned or view not in (View.dense(view.shape), View.dense(view.shape, len(view.shape) > 3)):
-        raise Unfit(node, "BatchNorm's input is neither contiguous nor channels-last")
-    if op.training and view.numel == view.shape[1]:
-        raise Unfit(node, "there is one value a channel")
-    if ("mean" in given) != ("variance" in given) or not ("mean" in given or op.training):
-        raise Unfit(node, "BatchNorm lacks running statistics")
-    momentum = 0.0 if op.momentum is None and "batches" in given else op.momentum
-    if momentum is None or not (momentum >= 0 and (op.eps > 0 or (op.eps == 0 and not op.training))):
-        raise Unfit(node, "BatchNorm's eps or momentum is not a positive number")
-    dtype = tables[0].dtype if tables else x.dtype
-    if dtype is not x.dtype and (dtype is not torch.float32 or x.dtype.itemsize != 2):
-        raise Unfit(node, f"BatchNorm is in {dtype} and its input in {x.dtype}")
-    if not all(table.is_like(View.dense(view.shape[1:2]), dtype) for table in tables):
-        raise Unfit(node, "BatchNorm's tensors do not match its input")
-    if "mean" in given and (given["mean"].learns or given["variance"].learns):
-        raise Unfit(node, "BatchNorm's running statistics require gradients")
-    if "batches" in given and (given["batches"].view.numel, given["batches"].dtype) != (1, torch.int64):
-        raise Unfit(node, "BatchNorm's counter of batches is not one integer")
-    return Norm(op.eps, dtype, op.training, op.momentum if op.training else 0.0)

@@ -12,7 +12,20 @@ from ..core.epilogue import BIAS
 from ..core.problem import Problem
 from ..core.view import View
 from .forward import dense_like
-from .steps import Convolve, Copy, InTorch, Moments, MomentsGradient, Pass, PassGradient, Step, Steps, Value
+from .steps import (
+    Convolve,
+    Copy,
+    GroupPass,
+    GroupPassGradient,
+    InTorch,
+    Moments,
+    MomentsGradient,
+    Pass,
+    PassGradient,
+    Step,
+    Steps,
+    Value,
+)
 
 
 def bias_tail(value: Value) -> Tail:
@@ -51,6 +64,8 @@ class Backward:
             self._give(source, self.steps.like(grad, dense_like(source.view), source.dtype, work.is_weight))
         elif isinstance(work, Convolve):
             self._convolution(step, work.problem, self.steps.like(grad, work.problem.y, work.problem.dtype))
+        elif isinstance(work, GroupPass):
+            self._group_pass(step, work.tail, self.steps.like(grad, work.tail.view, work.tail.out_dtype))
         elif isinstance(work, Pass):
             grad = self.steps.like(grad, work.tail.output_view, work.tail.out_dtype)
             statistics = self.makers[step.inputs["mean"]] if work.after_moments else None
@@ -94,6 +109,26 @@ class Backward:
         self._give(given["x"], found.get("grad_x", before_activation))
         self._give(given.get("gamma"), found.get("grad_gamma"))
         self._give(given.get("beta") or given.get("bias"), found.get("grad_beta"))
+
+    def _group_pass(self, step: Step, tail: Tail, grad: Value) -> None:
+        given, made = step.inputs, step.outputs
+        x, residual, addend = given["x"], given.get("residual"), None
+        if (earlier := self.gradients.get(x)) and earlier.aligned and earlier.is_like(tail.view, tail.dtype):
+            addend, tail = self.gradients.pop(x), replace(tail, operands=tail.operands | {"addend"})
+        small = {name: value for name, value in given.items() if name not in ("x", "residual")}
+        found = self.steps.add(
+            GroupPassGradient(tail, frozenset(name for name, value in small.items() if value.learns)),
+            grad=grad,
+            x=x,
+            coefficients=made["coefficients"],
+            kept=made.get("mask") or (residual if tail.slope is Slope.FROM_INPUTS else None),
+            addend=addend,
+            **{name: given.get(name) for name in ("gamma", "beta", "scales") if "scales" in given},
+        )
+        self._give(x, found["grad_x"])
+        self._give(residual, found.get("g", grad))
+        for name, value in small.items():
+            self._give(value, found.get(f"grad_{name}"))
 
     def _widening(self, step: Step, statistics: Step, tail: Tail, grad: Value) -> None:
         """Of the pass, the convolution and its `Moments` together."""

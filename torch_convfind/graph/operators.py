@@ -69,6 +69,27 @@ def averaged_batch_norm(
 
 
 @dataclass(frozen=True)
+class GroupNorm(_Operator, name="group_norm"):
+    """`norm(x + offsets, gamma, beta) * scales + shifts`, of those in that order, as a time embedding has them."""
+
+    groups: int | None  # None: an InstanceNorm
+    eps: float
+
+    def reference(self, x: Tensor, *operands: Tensor | None) -> Tensor:
+        offsets, gamma, beta, scales, shifts = operands
+        x = x if offsets is None else x + offsets
+        if self.groups is None:
+            x = F.instance_norm(x, weight=gamma, bias=beta, eps=self.eps)
+        else:
+            x = F.group_norm(x, self.groups, gamma, beta, self.eps)
+        x = x if scales is None else x * scales
+        return x if shifts is None else x + shifts
+
+    def __str__(self) -> str:
+        return "instance_norm" if self.groups is None else self.name
+
+
+@dataclass(frozen=True)
 class Scale(_Operator, name="drop_path"):
     """An image times one factor a sample, as in drop-path."""
 
@@ -123,7 +144,9 @@ def _like(target: Tensor, result: Tensor) -> Tensor:
     return result if is_alike else torch.empty_like(target).copy_(result)
 
 
-Operator: TypeAlias = Conv | BatchNorm | Scale | Add | Activation | MaxPool | Cast
+Operator: TypeAlias = Conv | BatchNorm | GroupNorm | Scale | Add | Activation | MaxPool | Cast
+Head: TypeAlias = Conv | BatchNorm | GroupNorm
+"""What can start a chain."""
 Convolver: TypeAlias = Callable[[Tensor, Tensor, Tensor | None, Geometry], Tensor]
 
 
@@ -141,6 +164,14 @@ class Node(NamedTuple):
     @property
     def parameters(self) -> tuple[int, ...]:
         return tuple(number for number in self.inputs[self.op.images :] if number is not None)
+
+
+class Unfit(Exception):
+    """This operator cannot be planned for these tensors. It is to run apart, or to raise as stock does."""
+
+    def __init__(self, node: Node, reason: str) -> None:
+        super().__init__(reason)
+        self.node, self.reason = node, reason
 
 
 class Graph(NamedTuple):

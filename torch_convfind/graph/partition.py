@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .operators import Activation, Add, BatchNorm, Conv, Graph, MaxPool, Node, Scale
+from .operators import Activation, Add, BatchNorm, Conv, Graph, GroupNorm, Head, MaxPool, Node, Scale
 
-_ORDER = (Conv, BatchNorm, Scale, Add, Activation, MaxPool)
+_ORDER = (Conv, BatchNorm, GroupNorm, Scale, Add, Activation, MaxPool)
 REGION_BYTES = 25 << 20
 """Of parameters. DDP can start on a bucket of this size only once the region that holds it has finished."""
 
 
 @dataclass
 class Chain:
-    """A convolution, a BatchNorm or both, and then any of `_ORDER`. Each alone reads what the one before it makes."""
+    """A convolution, a norm or both, and then any of `_ORDER`. Each alone reads what the one before it makes."""
 
     nodes: list[Node]
 
@@ -26,6 +26,8 @@ class Chain:
         kind = type(node.op)
         if kind not in _ORDER or _ORDER.index(kind) <= _ORDER.index(type(self.nodes[-1].op)):
             return False
+        if kind is GroupNorm:
+            return not self.find(BatchNorm)
         if kind in (Scale, MaxPool) and not self.find(BatchNorm):
             return False
         return kind is not MaxPool or not (self.find(Scale) or self.find(Add))
@@ -52,7 +54,7 @@ def chains(nodes: Sequence[Node], visible: Collection[int], apart: Collection[No
             del by_output[chain.output]
             chain.nodes.append(node)
             by_output[node.output] = chain
-        elif isinstance(node.op, Conv | BatchNorm):
+        elif isinstance(node.op, Head):
             by_output[node.output] = Chain([node])
     return list(by_output.values())
 

@@ -18,7 +18,7 @@ from ..core import epilogue as epilogues
 from ..core.device import Device
 from ..core.epilogue import BIAS, GATE, MASK, RESIDUAL, SCALE_SHIFT, STATISTICS, Ops, batch_norm, norm_gradient
 from ..core.problem import Problem
-from .steps import Convolve, Moments, MomentsGradient, NormGradient, Pass, PassGradient, Step, Value
+from .steps import Convolve, GroupPass, Moments, MomentsGradient, NormGradient, Pass, PassGradient, Step, Value
 
 Needs: TypeAlias = Literal["record", "kernel"]
 """Of a proposed problem: that Find has or will have a record of it, or that one of our kernels serves it."""
@@ -99,14 +99,15 @@ def epilogue(pair: Pair) -> Proposal | None:
 
 
 def statistics(pair: Pair) -> Proposal | None:
-    """A training BatchNorm's statistics come from the convolution's epilogue."""
-    reader = pair.reader
-    if not (pair.convolution("fwd") and isinstance(reader.work, Pass) and reader.work.tail.training):
+    """A norm's statistics come from the convolution's epilogue: a GroupNorm's if the batch is one sample."""
+    reader, work = pair.reader, pair.reader.work
+    if not (pair.convolution("fwd") and isinstance(work, Pass | GroupPass) and reader.inputs["x"] is pair.value):
         return None
-    if reader.inputs["x"] is not pair.value or pair.maker.origin != reader.origin:
+    is_served = pair.value.view.shape[0] == 1 if isinstance(work, GroupPass) else pair.maker.origin == reader.origin
+    if not (is_served and work.tail.training):
         return None
-    maker, tail = pair.extended((STATISTICS,), {}, {}), reader.work.tail
-    work = Pass(replace(tail, operands=tail.operands | {"statistics"}))
+    maker = pair.extended((STATISTICS,), {}, {})
+    work = replace(work, tail=replace(work.tail, operands=work.tail.operands | {"statistics"}))
     inputs = reader.inputs | {"statistics": maker.outputs["statistics"]}
     return Proposal(maker, replace(reader, work=work, inputs=inputs))
 

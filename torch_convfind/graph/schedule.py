@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .forward import Context, Forward, Unfit, autocast_type
+from .forward import Context, Forward, autocast_type
 from .gradients import Backward
-from .operators import BatchNorm, Cast, Conv, Graph, Node
+from .operators import Cast, Conv, Graph, Head, Node, Unfit
 from .partition import partition
 from .steps import Step, Steps, Value
 
@@ -95,5 +95,5 @@ def _after_casts(graph: Graph, images: Sequence[int], context: Context) -> list[
 
 def _saved_by_stock(graph: Graph) -> list[int]:
     """The given images that stock would save too. A backward that is itself differentiated starts again from them."""
-    savers = (n for n in graph.nodes if isinstance(n.op, Conv) or (isinstance(n.op, BatchNorm) and not n.op.frozen))
+    savers = (n for n in graph.nodes if isinstance(n.op, Head) and not getattr(n.op, "frozen", False))
     return [node.images[0] for node in savers if node.images[0] in graph.inputs]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..algorithms import aten
-from ..algorithms.passes import batchnorm, expansion, turn_filters
+from ..algorithms.passes import batchnorm, expansion, groupnorm, turn_filters
 from ..algorithms.passes.pointwise import pointwise
 from ..algorithms.passes.tail import Tail
 from ..algorithms.passes.transpose import transpose
@@ -134,7 +134,9 @@ def _laid_out(tensor: Tensor, view: View) -> Tensor:
 def _described(tail: Tail) -> str:
     present = {
         "bias": "bias" in tail.operands,
-        "batch_norm": tail.norm,
+        "offsets": "offsets" in tail.operands,
+        "group_norm" if tail.norm and tail.norm.groups else "batch_norm": tail.norm,
+        "scales": "scales" in tail.operands,
         "drop_path": "factors" in tail.operands,
         "residual": "residual" in tail.operands,
         str(tail.activation): tail.activation.kind != "identity",
@@ -178,6 +180,39 @@ class PassGradient:
 
     def __str__(self) -> str:
         return f"gradient of {_described(self.tail)}"
+
+
+@dataclass(frozen=True)
+class GroupPass:
+    """A GroupNorm's reduction, unless the tail is given its statistics, and one pass."""
+
+    tail: Tail
+    inputs: ClassVar = groupnorm.FORWARD_INPUTS
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return groupnorm.forward_outputs(self.tail, target)
+
+    def plan(self, target: Device) -> Plan:
+        return groupnorm.forward(self.tail, target)
+
+    def __str__(self) -> str:
+        return f"{'pass' if 'statistics' in self.tail.operands else 'reduction and pass'} {_described(self.tail)}"
+
+
+@dataclass(frozen=True)
+class GroupPassGradient:
+    tail: Tail
+    learning: frozenset[str]
+    inputs: ClassVar = groupnorm.BACKWARD_INPUTS
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return groupnorm.backward_outputs(self.tail, self.learning)
+
+    def plan(self, target: Device) -> Plan:
+        return groupnorm.backward(self.tail, target, self.learning)
+
+    def __str__(self) -> str:
+        return f"gradient of {_described(self.tail)}" + ", added to another" * ("addend" in self.tail.operands)
 
 
 @dataclass(frozen=True)

@@ -204,11 +204,12 @@ class CompiledRegion(Region):
             fixed = tuple(None if isinstance(one, SymInt) else one for one in numbers)
             learns = tensor.requires_grad and torch.is_grad_enabled()
             described.append(_Input(fixed, tensor.dtype, learns, number in changed))
-        context = Context(device, hardware.target(device), autocast_dtype(inputs[0]), True, bool(sizes))
+        target, autocast_type = hardware.target(device), autocast_dtype(inputs[0])
+        context = Context(device, target, autocast_type, True, bool(sizes), self.channels_last)
         entry = _Entry(self.graph, described, context)
         planned = plan(self.graph, entry.values(sizes), context)
         if isinstance(planned, Schedule):
             self.latest = Traced(_entries.setdefault(entry.key, entry), planned, sizes)
         else:
-            self.latest = Split(self.graph, planned, CompiledRegion)
+            self.latest = Split(self, planned)
         return self.latest

@@ -154,9 +154,9 @@ with torch.inference_mode(False):
 class Split:
     """A graph that some operator's tensors have broken into parts."""
 
-    def __init__(self, graph: Graph, parts: Sequence[Graph | Apart], make: type[Region]) -> None:
-        self._convolve = make.convolve
-        self.graph, self.parts = graph, [part if isinstance(part, Apart) else make(part) for part in parts]
+    def __init__(self, whole: Region, parts: Sequence[Graph | Apart]) -> None:
+        self.graph, self._convolve = whole.graph, whole.convolve
+        self.parts = [one if isinstance(one, Apart) else type(whole)(one, whole.channels_last) for one in parts]
 
     def run(self, inputs: Sequence[Tensor]) -> Tensor:
         # Parts break again, as often as there are layers, which is too deep for recursion.
@@ -197,8 +197,8 @@ class Region:
 
     convolve: Convolver = staticmethod(convolve)
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, channels_last: bool = False) -> None:
+        self.graph, self.channels_last = graph, channels_last
         self._plans: BoundedDict[bytes | None, Planned] = BoundedDict(64)
         self.latest: Planned | None = None
 
@@ -224,12 +224,12 @@ class Region:
             return Apart(self.graph, reason)
         if not is_readable(*inputs) or any(tensor.device != device for tensor in inputs):
             return Apart(self.graph, "an operand is empty or negated, or on another device")
-        context = Context(device, hardware.target(device), autocast_dtype(inputs[0]))
+        context = Context(device, hardware.target(device), autocast_dtype(inputs[0]), channels_last=self.channels_last)
         values = [Value.of(tensor, tensor.requires_grad and torch.is_grad_enabled()) for tensor in inputs]
         planned = plan(self.graph, values, context)
         if isinstance(planned, Schedule):
             return Fused(self.graph, planned, context)
-        return Split(self.graph, planned, type(self))
+        return Split(self, planned)
 
     def ran(self) -> Iterator[Planned]:
         """What its latest call ran, in order."""

@@ -3,7 +3,7 @@
 //   Statistics     each part's moments of x, for `FinishStatistics` of reduce.cuh
 //   GradientSums   g = dout activation'(z), written if it is needed again, with its sums and those of g (x - mean)
 //   Totals         adds those sums over the parts in a fixed order, in double precision
-//   InputGradient  dx = g scale + x slope + offset
+//   InputGradient  dx = g scale + x slope + offset, plus any gradient that x already has
 #pragma once
 
 #include "common/welford_block.cuh"
@@ -172,6 +172,7 @@ struct InputGradient {
     await_previous_kernel();
 
     select<Config::POOLED, PooledGradient<Config>, Out> grad[W::UNROLL];
+    In addend[W::UNROLL];
     ActivationGradient<Config> through[W::UNROLL];
     UNROLLED (int u = 0; u < W::UNROLL; ++u) {
       const int row = walk.row(walk.part, p.walk.parts, u);
@@ -181,6 +182,7 @@ struct InputGradient {
       else
         grad[u] = static_cast<const Out*>(p.grad)[walk.at(row)];
       through[u].load(p, walk, row);
+      if constexpr (Config::HAS_ADDEND) addend[u] = static_cast<const In*>(params.addend)[walk.at(row)];
     }
     const auto scale = walk.table(p.coefficients, SCALE), shift = walk.table(p.coefficients, SHIFT);
     typename W::PerChannel slope = {}, offset = {};
@@ -195,6 +197,7 @@ struct InputGradient {
       UNROLLED (int i = 0; i < W::WIDTH; ++i) {
         const A g = through[u](i, grad[u][i], scale[i], shift[i], a, b) * through[u].factor;
         grad_x[i] = Config::TRAINING ? fma(g, scale[i], fma(through[u].x[i], slope[i], offset[i])) : g * scale[i];
+        if constexpr (Config::HAS_ADDEND) grad_x[i] += addend[u][i];
       }
       static_cast<In*>(params.grad_x)[walk.at(row)] = In::rounded(grad_x);
     }

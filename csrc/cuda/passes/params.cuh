@@ -55,6 +55,7 @@ struct GradientSumsParams {
 struct InputGradientParams {
   GradientParams from;
   const void *corrections, *places;
+  const void* addend;  // another gradient of x
   void* grad_x;
   PoolParams pool;
 };

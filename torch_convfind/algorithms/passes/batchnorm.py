@@ -19,6 +19,7 @@ from .walk import THREADS, Style, Walk, activation_number, activation_params, gi
 
 REDUCING = Style(vectors=4, lanes=8, reversed=True, resident=2, persistent=True)
 APPLYING = Style(vectors=4, lanes=32, reversed=False, resident=3)
+ADDING = Style(vectors=2, lanes=32, reversed=False, resident=3)
 UNPOOLING = Style(vectors=2, lanes=32, reversed=False, resident=2)
 _TOTALS_CHANNELS = 4
 
@@ -77,13 +78,13 @@ def backward(tail: Tail, device: Device, parameters: bool) -> tuple[Plan, dict[s
     if tail.training:
         plan += Plan((), {"corrections": 2 * tail.channels * tail.sum_dtype.itemsize})
     if tail.norm:
-        plan += Plan((_input_gradient(tail, device, from_g="g" in outputs),))
+        plan += Plan((input_gradient(tail, device, from_g="g" in outputs),))
     return plan, outputs
 
 
 def relayed_backward(tail: Tail, device: Device) -> tuple[Plan, dict[str, Operand]]:
     """What is left of `backward`, on `RELAYED_INPUTS`, once a backward-data has applied any mask and taken the sums."""
-    step = _input_gradient(tail, device, from_g=tail.slope is Slope.FROM_MASK)
+    step = input_gradient(tail, device, from_g=tail.slope is Slope.FROM_MASK)
     return Plan((step,)).renamed({"g": "grad"}), {"grad_x": Operand(tail.view, tail.dtype)}
 
 
@@ -108,18 +109,25 @@ def gradient_totals(tail: Tail, device: Device, partial: str, parts: int) -> Pla
     return _totals(tail, Walk.over(tail.view, tail, device, REDUCING), (partial, parts), **wanted)
 
 
-def _input_gradient(tail: Tail, device: Device, from_g: bool) -> Step:
-    walk = Walk.over(tail.view, tail, device, UNPOOLING if tail.pool else APPLYING)
+def input_gradient(tail: Tail, device: Device, from_g: bool) -> Step:
+    adds = "addend" in tail.operands
+    walk = Walk.over(tail.view, tail, device, UNPOOLING if tail.pool else ADDING if adds else APPLYING)
     grad, slope = ("g", Slope.NONE) if from_g else ("grad", tail.slope)
     source, constants = _through_activation(tail, walk, grad, "x", slope, tail.training)
     params = {
         "from": source | {"coefficients": Address("coefficients")},
         "corrections": Address("corrections") if tail.training else None,
         "places": Address("places") if tail.pool else None,
+        "addend": given(tail, "addend"),
         "grad_x": Address("grad_x"),
         "pool": pool_params(tail),
     }
-    constants |= {"TRAINING": tail.training, "POOLED": tail.pool is not None, **pool_constants(tail)}
+    constants |= {
+        "TRAINING": tail.training,
+        "HAS_ADDEND": adds,
+        "POOLED": tail.pool is not None,
+        **pool_constants(tail),
+    }
     return walk.step("batchnorm", "InputGradient", tail, params, constants)
 
 

@@ -19,7 +19,7 @@ STYLE = Style(vectors=4, lanes=32, reversed=True, resident=3)
 def pointwise(
     tail: Tail, device: Device, source: str = "x", out: str = "out", from_coefficients: bool = False
 ) -> tuple[Plan, dict[str, Operand]]:
-    """The plan, and what it writes. `out` may be `source`. With `from_coefficients`, on a GPU, `publish` has run."""
+    """The plan, and what it writes. `out` may be `source`. With `from_coefficients`, that table is filled."""
     walk = Walk.over(tail.view, tail, device, STYLE)
     masks = tail.slope is Slope.FROM_MASK
     params = {

@@ -26,12 +26,13 @@ class Slope(enum.IntEnum):
 
 
 class Norm(NamedTuple):
-    """A BatchNorm. `dtype` is that of its parameters and running statistics."""
+    """`dtype` is that of its parameters and running statistics."""
 
     eps: float
     dtype: torch.dtype
     training: bool = False  # normalises by the batch's statistics
     momentum: float | None = None  # None: the running statistics are a plain average
+    groups: int = 0  # of each sample's channels, in a GroupNorm or InstanceNorm; none in a BatchNorm
 
 
 class Pool(NamedTuple):

@@ -85,7 +85,7 @@ class Walk:
         shared_bytes: int = 0,
         blocks: int | None = None,
     ) -> Step:
-        """Runs `template` of csrc/cuda/passes/`header`.cuh, or its namesake in csrc/cpu/passes.cpp."""
+        """Runs `template` of csrc/cuda/passes/`header`.cuh, or its namesake in csrc/cpu."""
         if self.device.type == "cpu":
             options = {
                 "dtype": list(DTYPE_NAMES).index(tail.dtype),
@@ -94,6 +94,7 @@ class Walk:
                 "slope": int(constants.get("SLOPE", 0)),
                 "wide_statistics": int(tail.training),
                 "wide_norm": int(tail.norm_dtype == tail.sum_dtype),
+                "published": int(constants.get("PUBLISHED", 0)),
             }
             return NativeCall(f"{template}_{DTYPE_NAMES[tail.sum_dtype]}", {"shared": params, "options": options})
         if blocks is None:

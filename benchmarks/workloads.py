@@ -1,0 +1,117 @@
+"""Times real diffusion, detection, video, audio and medical models on a GPU: `fuse` beside stock and `torch.compile`.
+
+Inference is a bf16 model. Training is forward and backward under bf16 autocast. `fuse` and stock eager get the model as
+its library ships it, and `torch.compile` gets it channels-last. Device time is the sum of the kernels' times, which is
+what a CUDA graph would take. Tuning and compiling take minutes a model.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+
+import torch
+from torch import Tensor, nn
+
+import torch_convfind as cf
+from torch_convfind.dispatch.reporting import table
+
+from . import suite
+from .real_models import MODELS
+from .steps import Step, Times, wall_ms
+
+WAYS = ("stock", "fused", "compiled-stock", "compiled-fused")
+TARGETS = {
+    "sd_vae_decode": (1.5, 1.85),
+    "ddpm_unet": (1.6, 2.1),
+    "yolo11m": (1.45, 1.8),
+    "efficientnet_b0": (1.6, 2.0),
+    "hifigan": (2.3, 2.8),
+    "rrdb": (1.4, 1.8),
+    "wan_vae_decode": (1.6, 2.1),
+    "nnunet3d": (1.8, 2.4),
+    "convnext_tiny": (1.5, 1.9),
+}
+"""The least and hoped-for device time of compiled stock over that of `fuse`."""
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.to(memory_format=formats.get(tensor.dim(), torch.preserve_format))
+
+
+def make_step(name: str, way: str) -> tuple[Step, nn.Module]:
+    torch.manual_seed(0)
+    model, inputs, call = MODELS[name](False)
+    dtype = torch.float32 if model.training else torch.bfloat16
+    model.to("cuda", dtype)
+    inputs = tuple(one.to("cuda", dtype if one.is_floating_point() else None) for one in inputs)
+    if way == "compiled-stock":
+        inputs = tuple(map(channels_last, inputs))
+        model._apply(channels_last)
+    if way.endswith("fused"):
+        cf.fuse(model)
+    run = torch.compile(call, dynamic=False) if way.startswith("compiled") else call
+
+    def train() -> None:
+        model.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            output = run(model, *inputs)
+        output.backward(output.detach())
+
+    return train if model.training else torch.no_grad()(lambda: run(model, *inputs)), model
+
+
+def kernel_times(step: Step, repeats: int = 3) -> dict[str, float]:
+    """Milliseconds a step, by name. A kernel that overlaps the one before it counts from that one's end."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+    kernels = (event for event in profile.events() if event.device_type is torch.autograd.DeviceType.CUDA)
+    times, end = dict[str, float](), 0.0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.start):
+        own, end = max(0, kernel.time_range.end - max(kernel.time_range.start, end)), max(end, kernel.time_range.end)
+        times[kernel.name] = times.get(kernel.name, 0) + own / repeats / 1e3
+    return dict(sorted(times.items(), key=lambda pair: -pair[1]))
+
+
+def measure(name: str, way: str, kernels_shown: int) -> Times:
+    gc.collect()
+    torch.compiler.reset()
+    step, _ = make_step(name, way)
+    with cf.tuning() if way.endswith("fused") else contextlib.nullcontext():
+        step()
+    wall = wall_ms(step, 3)
+    torch.cuda.reset_peak_memory_stats()
+    kernels = kernel_times(step)
+    for kernel, ms in list(kernels.items())[:kernels_shown]:
+        print(f"{ms:10.3f} ms  {kernel[:100]}")
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    return {"device_ms": round(sum(kernels.values()), 3), "ms": round(wall, 3), "peak_gib": round(peak, 3)}
+
+
+def main() -> None:
+    parser = suite.parser(__doc__, "workloads")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:3])
+    parser.add_argument("--kernels", type=int, default=0, help="list this many of each step's longest kernels")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU")
+    torch.backends.cudnn.benchmark = True
+    results: dict[str, dict[str, Times]] = {name: {} for name in arguments.models}
+    rows = []
+    for name, ways in results.items():
+        for way in arguments.ways:
+            ways[way] = measure(name, way, arguments.kernels)
+            print(f"{name:18}{way:16}", *(f"{key} {value}" for key, value in ways[way].items()), flush=True)
+            suite.save(arguments, "cuda", {"models": results})
+        if {"fused", "compiled-stock"} <= ways.keys():
+            ratio = ways["compiled-stock"]["device_ms"] / ways["fused"]["device_ms"]
+            rows.append((name, *(f"{value:.2f}x" for value in (ratio, *TARGETS[name]))))
+    print(table(("model", "over torch.compile", "must", "aim"), rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Diffusion, detection, video, audio and medical models from their own libraries are captured whole, at toy size."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import torch_convfind as cf
+from benchmarks import real_models
+from torch_convfind.capture import layouts, upsampling
+
+from ..fusion.compare import operators_run
+
+
+def rt_detr(small):
+    backbone = transformers.RTDetrResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16, 16, 16], depths=[1] * 4, out_indices=[2, 3, 4]
+    )
+    sizes = {"encoder_hidden_dim": 32, "d_model": 32, "num_queries": 8, "decoder_layers": 1}
+    channels = {"encoder_in_channels": [16] * 3, "decoder_in_channels": [32] * 3}
+    model = transformers.RTDetrModel(transformers.RTDetrConfig(backbone_config=backbone, **sizes, **channels))
+    return real_models.Workload(model.eval(), (torch.randn(1, 3, 64, 64),), lambda model, x: model(x)[0])
+
+
+def folded_yolo(small):
+    model, inputs, _ = real_models.yolo11m(small)
+    model.eval().fuse(verbose=False)
+    return real_models.Workload(model, inputs, lambda model, x: model(x)[0])
+
+
+BUILDERS = real_models.MODELS | {"rt_detr": rt_detr, "folded_yolo": folded_yolo}
+GONE = {
+    "sd_vae_decode": {"group_norm", "silu", "upsample_nearest2d"},
+    "nnunet3d": {"instance_norm", "leaky_relu_"},
+    "yolo11m": {"batch_norm", "silu_"},
+    "efficientnet_b0": {"batch_norm", "silu_"},
+    "rrdb": {"leaky_relu_", "upsample_nearest2d"},
+    "folded_yolo": {"silu_"},
+    "rt_detr": {"batch_norm", "rsqrt"},
+}
+"""Operators of stock's that no longer run."""
+
+
+def results(model, call, inputs):
+    torch.manual_seed(1)
+    with torch.set_grad_enabled(model.training):
+        out = call(model, *inputs)
+    learning = [one for one in model.parameters() if one.requires_grad and model.training]
+    return out, out.stride(), learning and torch.autograd.grad(out.sin().sum(), learning), list(model.buffers())
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_it_is_captured_and_agrees_with_stock(device, monkeypatch, name):
+    monkeypatch.setattr(layouts, "pays", lambda output: True)
+    monkeypatch.setattr(upsampling, "pays", lambda image, weight: True)
+    stock, inputs, call = BUILDERS[name](True)
+    inputs = [one.to(device, torch.float64 if one.is_floating_point() else None) for one in inputs]
+    stock.to(device, torch.float64)
+    if name == "folded_yolo":  # its first call makes its anchors, by code that Dynamo cannot trace
+        call(stock, *inputs)
+    fused = cf.fuse(copy.deepcopy(stock))
+    torch.testing.assert_close(results(fused, call, inputs), results(stock, call, inputs), rtol=1e-5, atol=1e-5)
+    assert cf.fusions(fused).plan
+    assert not [row for row in cf.fusions(fused) if "plain Python" in (row.reason or "")]
+    with torch.set_grad_enabled(stock.training):
+        assert not GONE.get(name, set()) & operators_run(lambda: call(fused, *inputs))
