@@ -43,10 +43,10 @@ def test_the_stored_results_can_be_summarised_and_drawn(tmp_path):
 
 
 def test_each_model_target_is_judged_by_its_own_two_figures():
-    results = {models.RESNET: {"stock": {"ms": 30.0}, "patched": {"ms": 31.0}, "fused": {"ms": 15.0}}}
+    results = {models.RESNET: {"stock": {"ms": 30.0}, "patched": {"ms": 31.0}, "fused": {"ms": 13.0}}}
     lines = [line.split() for line in models.summary(results).splitlines()[1:]]
     assert [(line[1], line[6], line[9]) for line in lines] == [
-        ("fused", "2.00x", "must"),
+        ("fused", "2.31x", "must"),
         ("patched", "0.97x", "MISSED"),
     ]
     assert models.ways_of("train:efficientnet_b0:128") == ["stock", "patched"]

@@ -37,7 +37,7 @@ GONE = {
     "efficientnet_b0": {"batch_norm", "silu_"},
     "rrdb": {"leaky_relu_", "upsample_nearest2d"},
     "folded_yolo": {"silu_"},
-    "rt_detr": {"batch_norm", "rsqrt"},
+    "rt_detr": {"rsqrt"},
 }
 """Operators of stock's that no longer run."""
 
