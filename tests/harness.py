@@ -121,16 +121,21 @@ def verify(solver, problem, pick=None, seed=0):
 
 
 def assert_samples_stay_apart(executable, problem, label):
-    """Fills the even samples with NaN, which any product or sum would pass on, and then the odd ones."""
+    """Fills the even samples with NaN, which any product or sum would pass on, and then the odd ones.
+
+    With some strides samples share memory, so the clean ones are found by looking.
+    """
     if problem.direction == "bwd_weights" or problem.x.shape[0] == 1:
         return
     for parity in (0, 1):
         inputs = seeded_inputs(problem, _backend(problem.device)[0])
-        for name in inputs.keys() & {"x", "y", "raw", "residual"}:
-            if inputs[name].stride(0):  # an expanded batch has one sample
-                inputs[name][parity::2].fill_(torch.nan)
+        images = [inputs[name] for name in inputs.keys() & {"x", "y", "raw", "residual"}]
+        for image in images:
+            if image.stride(0):  # an expanded batch has one sample
+                image[parity::2].fill_(torch.nan)
+        clean = torch.stack([image.isfinite().flatten(1).all(1) for image in images]).all(0)
         output = executable.run(*inputs.values())[0]
-        assert output[1 - parity :: 2].isfinite().all(), f"{label} let a NaN reach another sample"
+        assert output[clean].isfinite().all(), f"{label} let a NaN reach another sample"
 
 
 def _with_non_finite(problem, where, seed):
