@@ -1,6 +1,7 @@
 """`patch` and `fuse` change no output, gradient or statistic of real models, in float64.
 
-On the CPU, stock serves the convolutions of the larger models unless ALL_LAYERS=1: checking ours would take minutes.
+Unless ALL_LAYERS=1, the CPU leaves the larger models' convolutions to stock, and fuses one model of each structure.
+Checking our kernels on all of them would take minutes, and so would capturing them.
 """
 
 import contextlib
@@ -34,6 +35,10 @@ DETECTORS = (
 )
 SEGMENTERS = "lraspp_mobilenet_v3_large deeplabv3_mobilenet_v3_large fcn_resnet50"
 VIDEO = "mc3_18 r2plus1d_18 r3d_18"
+ALWAYS_FUSED = """
+resnet18 shufflenet_v2_x0_5 squeezenet1_1 convnextv2_atto nf_regnet_b0 poolformer_s12 resnest14d resnetv2_18
+fasterrcnn_mobilenet_v3_large_320_fpn r3d_18
+"""
 
 
 def classifier(name):
@@ -96,16 +101,20 @@ def step(model, args, kwargs):
     return outputs, [p.grad for p in model.parameters() if p.grad is not None], list(model.buffers())
 
 
-def assert_unchanged(model, device, *args, **kwargs):
+def is_abridged(device):
+    return device == "cpu" and not os.environ.get("ALL_LAYERS")
+
+
+def assert_unchanged(model, device, *args, rewrites=(cf.patch, cf.fuse), **kwargs):
     def moved(tensor):
         return tensor.to(device, torch.float64 if tensor.is_floating_point() else None)
 
     args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, moved, (args, kwargs))
     model.to(device, torch.float64)
-    models = [rewrite(copy.deepcopy(model)) for rewrite in (cf.patch, cf.fuse)]
+    models = [rewrite(copy.deepcopy(model)) for rewrite in rewrites]
     expected = step(model, args, kwargs)
     is_large = sum(parameter.numel() for parameter in model.parameters()) > 3e6
-    on_stock = is_large and device == "cpu" and not os.environ.get("ALL_LAYERS")
+    on_stock = is_large and is_abridged(device)
     for ours in models:
         calls = sum(row.calls for row in cf.report())
         with contextlib.nullcontext() if on_stock else only_ours("fwd", "bwd_data", "bwd_weights"):
@@ -116,7 +125,7 @@ def assert_unchanged(model, device, *args, **kwargs):
             floor = 1e-10 * max((one.double().norm().item() for one in wanted), default=0)
             for place, (one, right) in enumerate(zip(got, wanted, strict=True)):
                 assert (one.double() - right.double()).norm() <= 1e-6 * right.double().norm() + floor, place
-    return cf.fusions(models[1])
+    return models[-1]
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -126,12 +135,14 @@ def test_architecture(device, name):
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter.add_(torch.rand_like(parameter), alpha=0.2)
-    assert_unchanged(model, device, *args)
+    is_fused = name in ALWAYS_FUSED.split() or not is_abridged(device)
+    assert_unchanged(model, device, *args, rewrites=(cf.patch, cf.fuse) if is_fused else (cf.patch,))
 
 
 def test_pretrained_resnet50(device):
     model = transformers.ResNetForImageClassification.from_pretrained(pretrained("microsoft/resnet-50"))
-    assert sum(row.fused for row in assert_unchanged(model, device, torch.randn(1, 3, 64, 64))) == 53
+    fused = assert_unchanged(model, device, torch.randn(1, 3, 64, 64))
+    assert sum(row.fused for row in cf.fusions(fused)) == 53
 
 
 def test_pretrained_whisper(device):
