@@ -195,3 +195,18 @@ def test_pretrained_resnet50_gives_the_same_top_five():
     with torch.inference_mode():
         assert torch.equal(fused(x).topk(5).indices, stock(x).topk(5).indices)
     assert all(row.fused for row in cf.fusions(fused))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("home", [nn.utils, nn.utils.parametrizations], ids=["hook", "parametrization"])
+@pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm"])
+def test_normalised_weights_fuse(home, kind):
+    def build():
+        torch.manual_seed(0)
+        first, second = map(getattr(home, kind), (nn.Conv2d(4, 8, 3, padding=1), nn.ConvTranspose2d(8, 4, 4, 2, 1)))
+        return nn.Sequential(first, nn.GroupNorm(2, 8), nn.SiLU(), second, nn.Tanh()).double()
+
+    stock, fused = build(), cf.fuse(build())
+    for _ in range(2):  # spectral norm changes its vectors on each call
+        assert_agree(stock, fused, image())
+    assert fused_with(fused) == {"0": "conv bias group_norm silu", "3": "conv bias tanh"}
