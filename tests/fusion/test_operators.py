@@ -82,6 +82,7 @@ def test_conv_bias_act_takes_what_stock_takes(x, w, r, options):
     torch.testing.assert_close(with_gradients(out, inputs), with_gradients(expected, inputs))
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("activation", ["relu", "tanh", "gelu", "leaky_relu"])
 def test_first_and_second_derivatives(device, activation):
     x, w, b, r, gamma = leaves(device, (2, 2, 3, 2), (2, 2, 1, 1), 2, (2, 2, 3, 2), 2)

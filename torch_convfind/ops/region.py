@@ -76,7 +76,7 @@ class Fused:
         program = self.forward.program(scope)
         if not self.backward:
             return program.run(list(inputs))[0]
-        kept = _keep(_ANCHOR, *[inputs[place] for place in self.kept]).grad_fn if self.kept else None
+        kept = _keep(_ANCHOR, *[inputs[place] for place in self.kept]) if self.kept else None
         return _apply(_Call(self, program, scope, kept), *inputs)
 
 
@@ -84,7 +84,7 @@ class _Call(NamedTuple):
     fused: Fused
     program: Program
     scope: Scope
-    kept: Any
+    kept: Tensor | None  # not its node, which in torch 2.11 drops what it saved when the tensor dies
 
 
 _version = operator.attrgetter("_version")
@@ -123,7 +123,7 @@ def _by_references(ctx: Any, scope: Scope, grad: Tensor, saved: Sequence[Tensor]
     """The same gradients, differentiably, by computing the region again an operator at a time."""
     fused: Fused = ctx.fused
     given = {place: saved[at] for place, at in fused.saved_at.items()}
-    given |= zip(fused.kept, ctx.kept.saved_tensors if ctx.kept else (), strict=True)
+    given |= zip(fused.kept, ctx.kept.grad_fn.saved_tensors if fused.kept else (), strict=True)
     given |= zip(compress(range(len(fused.held)), fused.held), ctx.held, strict=True)
     inputs = [given[place] for place in range(len(given))]
     if list(map(_version, compress(inputs, fused.watched))) != ctx.versions:
