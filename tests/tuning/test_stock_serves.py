@@ -19,6 +19,9 @@ from torch_convfind.cli import main
 from torch_convfind.core.policy import Policy
 from torch_convfind.dispatch import choosing
 from torch_convfind.dispatch.scope import state
+from torch_convfind.graph import hardware, lowering
+from torch_convfind.graph.schedule import Routine
+from torch_convfind.graph.steps import Steps, Value
 from torch_convfind.records.environment import environment
 from torch_convfind.runtime import compiler, driver
 from torch_convfind.search.entrants import entrants
@@ -103,6 +106,18 @@ def test_stock_is_chosen_with_one_warning_and_doctor_says_why(monkeypatch, capsy
     assert main(["doctor", "--json"]) == 1
     (fault,) = json.loads(capsys.readouterr().out)["faults"]
     assert fault.partition("only stock PyTorch: ")[2] in str(caught[0].message)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_torch_casts_the_weight_for_autocast(monkeypatch, machine):
+    """The program is made for the GPU. Torch's own copy takes a CPU's tensor too, which a kernel of ours would not."""
+    machine(monkeypatch)
+    monkeypatch.setattr(hardware, "lacks_passes", hardware.lacks_passes.__wrapped__)
+    monkeypatch.setattr(lowering, "loaded", lowering.loaded.__wrapped__)
+    weight, steps = torch.randn(8, 4, 3, 3), Steps(hardware.target(GPU))
+    copied = steps.copy(given := Value.of(weight), given.view, torch.bfloat16, is_weight=True)
+    program = lowering.Program(Routine([given], steps.written, [copied]), GPU, state.scope)
+    assert torch.equal(program.run([weight])[0], weight.bfloat16())
 
 
 def test_a_cudnn_that_torch_finds_fault_with_stops_nothing(monkeypatch, capsys):

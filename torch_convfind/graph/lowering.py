@@ -95,7 +95,7 @@ def _plan(work: Any, device: torch.device) -> Plan:
 @functools.lru_cache(maxsize=4096)
 def loaded(work: Any, device: torch.device) -> Executable | None:
     """None for work that is left to torch."""
-    if not (plan := _plan(work, device)).steps:
+    if hardware.lacks_passes(device) or not (plan := _plan(work, device)).steps:
         return None
     outputs = work.outputs(hardware.target(device))
     return Executable(plan, work.inputs, outputs, device, str(work), hardware.launcher(device))
