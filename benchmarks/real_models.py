@@ -52,7 +52,7 @@ def ddpm_unet(small: bool) -> Workload:
     """The UNet of diffusers' unconditional training example: 128x128, batch 16."""
     from diffusers import UNet2DModel
 
-    batch, side = (2, 32) if small else (16, 128)
+    batch, side = (2, 64) if small else (16, 128)
     model = UNet2DModel(
         sample_size=side,
         layers_per_block=2,

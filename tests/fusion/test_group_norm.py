@@ -153,6 +153,7 @@ def test_second_derivatives(device):
         (grad,) = torch.autograd.grad(model(x, image(2, 3, device=device)).square().sum(), x, create_graph=True)
         results.append(torch.autograd.grad(grad.square().sum(), [x, *model.parameters()]))
     torch.testing.assert_close(*results)
+    assert fused_with(model)["conv1"] == "conv bias group_norm silu"
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -32,6 +32,7 @@ def folded_yolo(small):
 BUILDERS = real_models.MODELS | {"rt_detr": rt_detr, "folded_yolo": folded_yolo}
 GONE = {
     "sd_vae_decode": {"group_norm", "silu", "upsample_nearest2d"},
+    "ddpm_unet": {"upsample_nearest2d"},
     "nnunet3d": {"instance_norm", "leaky_relu_"},
     "yolo11m": {"batch_norm", "silu_"},
     "efficientnet_b0": {"batch_norm", "silu_"},
@@ -62,6 +63,8 @@ def test_it_is_captured_and_agrees_with_stock(device, monkeypatch, name):
     fused = cf.fuse(copy.deepcopy(stock))
     torch.testing.assert_close(results(fused, call, inputs), results(stock, call, inputs), rtol=1e-5, atol=1e-5)
     assert cf.fusions(fused).plan
+    if name != "convnext_tiny":  # no rule takes LayerNorm
+        assert any(row.fused for row in cf.fusions(fused))
     assert not [row for row in cf.fusions(fused) if "plain Python" in (row.reason or "")]
     with torch.set_grad_enabled(stock.training):
         assert not GONE.get(name, set()) & operators_run(lambda: call(fused, *inputs))
