@@ -240,6 +240,17 @@ def test_a_capture_keeps_no_tensor_alive():
     assert weight() is None
 
 
+@pytest.mark.oldest
+def test_a_tensor_is_told_from_a_marker():
+    def forward(self, x, cached):
+        return first(self, x) * (2 if cached == "empty" else 3) + (5 if "empty" != cached else 7)  # noqa: SIM300
+
+    stock, fused = wired(forward)
+    for cached in (image(), "empty", "other", None, image()):
+        assert_agree(stock, fused, image(), cached=cached)
+        assert fused_with(fused)["conv1"] == WHOLE["conv1"]
+
+
 def test_its_children_are_captured_in_turn():
     stock, fused = wired(lambda self, x: self.inner(x) if x.sum() > 0 else self.inner(-x))
     stock.inner, fused.inner = twins(Block())

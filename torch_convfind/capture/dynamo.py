@@ -22,7 +22,7 @@ from torch._guards import CompileContext, compile_context
 
 from ..ops import tracers
 from ..ops.region import Region
-from . import from_fx
+from . import comparisons, from_fx
 from .calls import TORCH_FOLDER, example
 from .from_fx import Placed
 from .modules import namer
@@ -145,6 +145,7 @@ def _tracing(history: History) -> Iterator[None]:
             utils.maybe_disable_inference_mode(),
             utils.maybe_disable_inference_mode_for_fake_prop(),
             config.patch(settings),
+            comparisons.with_text(),
             compile_context(CompileContext(convert_frame.get_compile_id(history.frame))),
             utils.chromium_event_timed("dynamo", log_pt2_compile_event=True),
             utils.get_metrics_context(),
