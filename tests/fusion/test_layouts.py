@@ -14,7 +14,7 @@ from torch_convfind.graph.lowering import loaded
 from torch_convfind.graph.steps import Copy, Value
 from torch_convfind.ops.layout import relaid
 
-from .compare import Block, assert_agree, image, operators_run, twins
+from .compare import Block, assert_agree, fused_with, image, operators_run, twins
 from .test_models import SMALL
 
 
@@ -122,6 +122,40 @@ def test_nothing_sees_the_layout(forward, turns):
     stock, fused = twins(type("Wired", (Outer,), {"forward": forward})())
     assert_agree(stock, fused, image())
     assert True in turns
+
+
+FROM_TOKENS = {
+    "reshape": lambda tokens: tokens.mT.reshape(-1, 4, 5, 6),
+    "view": lambda tokens: tokens.mT.view(-1, 4, 5, 6),
+    "unflatten": lambda tokens: tokens.mT.unflatten(2, (5, 6)),
+    "permute": lambda tokens: tokens.view(-1, 5, 6, 4).permute(0, 3, 1, 2),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("way", FROM_TOKENS)
+def test_an_image_made_of_tokens_leads_to_stocks_strides(device, way, layout, batch):
+    """At batch 1, torch takes some of these for NCHW and others for channels-last."""
+
+    def forward(self, tokens, skip):
+        x = FROM_TOKENS[way](tokens) + self.block(skip)
+        return self.conv1(x), F.interpolate(x, scale_factor=2)
+
+    stock, fused = twins(type("Wired", (Outer,), {"forward": forward})().to(device, memory_format=layout))
+    assert_agree(stock, fused, image(batch, 30, 4, device=device), image(batch, 4, 5, 6, device=device))
+    assert fused_with(fused)["block.conv1"] == "conv batch_norm relu"
+
+
+@pytest.mark.parametrize("way", FROM_TOKENS)
+def test_a_norm_of_one_image_made_of_tokens_is_fused(device, monkeypatch, way):
+    def forward(self, tokens):
+        return self.conv1(F.silu(F.group_norm(FROM_TOKENS[way](tokens), 2)))
+
+    monkeypatch.setattr(layouts, "pays", lambda output: False)
+    stock, fused = twins(type("Wired", (Block,), {"forward": forward})().to(device))
+    assert_agree(stock, fused, tokens := image(1, 30, 4, device=device))
+    assert not {"group_norm", "silu"} & operators_run(fused, tokens)
 
 
 def test_hooks_and_gradients_get_stocks_strides():

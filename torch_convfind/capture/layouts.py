@@ -74,18 +74,42 @@ def _takes_any_layout(user: fx.Node, value: fx.Node) -> bool:
     return name in _ANY_LAYOUT or bool(call and isinstance(call.op, Activation | Add | MaxPool | Scale))
 
 
+def _has_channels_inside(node: fx.Node) -> bool:
+    image = example(node)
+    return isinstance(image, Tensor) and 3 <= image.dim() <= 5 and image.stride(1) == 1 != image.stride(2)
+
+
+def _doubted(graph: fx.Graph) -> set[fx.Node]:
+    """The values that are channels-last when traced, but may be NCHW in stock.
+
+    At batch 1, a real reshape can leave a batch stride by which torch takes the image for NCHW. A fake one does not.
+    """
+    doubted = set[fx.Node]()
+    for node in filter(_has_channels_inside, graph.nodes):
+        image, region = example(node), _region(node)
+        sources = {one for one in node.all_input_nodes if _has_channels_inside(one) and example(one).ndim == image.ndim}
+        if image.shape[0] != 1 or (node.op == "placeholder" and _has_layout(node, True)):
+            continue
+        has_such_filter = region and not sources.issubset(_images(node, region))
+        if region and has_such_filter and not any(isinstance(one.op, Add) for one in region.graph.nodes):
+            continue
+        if not sources or sources & doubted:
+            doubted.add(node)
+    return doubted
+
+
 def _is_only_measured(user: fx.Node) -> bool:
     return name_of(user) == "size" or (name_of(user) == "mean" and example(user).dim() == 2)
 
 
 def _hidden(graph: fx.Graph) -> tuple[set[fx.Node], set[fx.Node]]:
     """The values whose strides nothing sees, and those that may be in any layout because stock's can be restored."""
-    hidden, free = set[fx.Node](), set[fx.Node]()
+    hidden, free, doubted = set[fx.Node](), set[fx.Node](), _doubted(graph)
     is_plain = all(map(_is_contiguous, graph.find_nodes(op="placeholder")))
     for node in reversed(graph.nodes):
         if all(_is_only_measured(user) or (user in free and _takes_any_layout(user, node)) for user in node.users):
             hidden.add(node)
-        if node in hidden or _can_be_restored(node, is_plain):
+        if node in hidden or (node not in doubted and _can_be_restored(node, is_plain)):
             free.add(node)
     return hidden, free
 

@@ -118,6 +118,8 @@ class Forward:
         device, view = self.context.device, x.view
         assert isinstance(node.op, GroupNorm)
         keeps = device.type == "cpu" and node.op.groups is not None and looks_channels_last(view)
+        if keeps and not self.context.compiled:  # a reshape at batch 1 can leave a smaller stride, which means NCHW
+            keeps = view.strides[0] >= view.shape[2] * view.strides[2]
         if not self.context.channels_last and (keeps or view.is_contiguous) and view != View.dense(view.shape, keeps):
             raise Unfit(node, "the norm's input has unusual strides")
         if not self.context.channels_last and view.is_contiguous and view.is_channels_last:
