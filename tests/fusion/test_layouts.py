@@ -135,7 +135,7 @@ FROM_TOKENS = {
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("way", FROM_TOKENS)
-def test_an_image_made_of_tokens_leads_to_stocks_strides(device, way, layout, batch):
+def test_an_image_made_of_tokens_leads_to_stocks_strides(device, way, layout, batch, turns):
     """At batch 1, torch takes some of these for NCHW and others for channels-last."""
 
     def forward(self, tokens, skip):
@@ -145,6 +145,7 @@ def test_an_image_made_of_tokens_leads_to_stocks_strides(device, way, layout, ba
     stock, fused = twins(type("Wired", (Outer,), {"forward": forward})().to(device, memory_format=layout))
     assert_agree(stock, fused, image(batch, 30, 4, device=device), image(batch, 4, 5, 6, device=device))
     assert fused_with(fused)["block.conv1"] == "conv batch_norm relu"
+    assert True in turns or layout is torch.channels_last
 
 
 @pytest.mark.parametrize("way", FROM_TOKENS)

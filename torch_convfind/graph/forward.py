@@ -44,7 +44,9 @@ def autocast_type(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dty
 
 
 def looks_channels_last(view: View) -> bool:
-    return len(view.shape) > 3 and bool(0 < view.strides[1] < view.strides[2])
+    """To torch. A reshape at batch 1 can leave a batch stride that is too small for that."""
+    shape, strides = view
+    return len(shape) > 3 and bool(0 < strides[1] < strides[2]) and bool(strides[0] >= shape[2] * strides[2])
 
 
 def dense_like(view: View) -> View:
@@ -118,8 +120,6 @@ class Forward:
         device, view = self.context.device, x.view
         assert isinstance(node.op, GroupNorm)
         keeps = device.type == "cpu" and node.op.groups is not None and looks_channels_last(view)
-        if keeps and not self.context.compiled:  # a reshape at batch 1 can leave a smaller stride, which means NCHW
-            keeps = view.strides[0] >= view.shape[2] * view.strides[2]
         if not self.context.channels_last and (keeps or view.is_contiguous) and view != View.dense(view.shape, keeps):
             raise Unfit(node, "the norm's input has unusual strides")
         if not self.context.channels_last and view.is_contiguous and view.is_channels_last:
