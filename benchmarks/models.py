@@ -2,7 +2,7 @@
 
 On a GPU, training is bf16 autocast, channels-last, with fused SGD. Inference is a bf16 channels-last model; stock's has
 BatchNorm folded away, and is compiled with freezing. Stock has `cudnn.benchmark = True`. Each is timed as it is, and
-replayed as one CUDA graph. On the CPU everything is fp32. Compiling takes minutes, so each compiled model has a process
+replayed as one CUDA graph. On the CPU everything is fp32. Tuning and compiling take minutes, so each way has a process
 of its own, which then waits for its turn.
 
 A training case may end in `:nchw` (model and input left contiguous) or `:fp32` (that, and no autocast, so TF32 by
@@ -12,20 +12,15 @@ torch's defaults). A case runs in the ways that `RATIOS` names for it, unless --
 from __future__ import annotations
 
 import argparse
-import contextlib
-import json
-import os
-import subprocess
-import sys
-import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import torch._inductor.config
 
 import torch_convfind as cf
 from torch_convfind.dispatch.reporting import table
 
-from . import suite
+from . import suite, turns
 from .steps import DEVICE, Case, Times, make_step, measure
 
 REWRITES = {"stock": None, "patched": cf.patch, "fused": cf.fuse}
@@ -89,35 +84,15 @@ def summary(results: dict[str, dict[str, Times]]) -> str:
     return table(("case", "way", "against", "measure", "theirs", "ours", "ratio"), lines)
 
 
-def serve(case: Case, way: str, arguments: argparse.Namespace) -> None:
-    """Compiles, says so, and runs only once a line arrives: Inductor and Find both time kernels on the first run."""
-    from torch._inductor.compile_fx import compile_fx
-
-    rewrite = REWRITES[way.removeprefix("compiled-")]
+def run(case: Case, way: str, size: int, budget: float | None) -> Times:
     torch._inductor.config.freezing = not case.training
-    torch._functorch.config.force_non_lazy_backward_lowering = True
-    answers, sys.stdout = sys.stdout, sys.stderr
-
-    def compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        compiled = compile_fx(graph, inputs)
-        print("compiled", file=answers, flush=True)
-        input()
-        return compiled
-
-    step = make_step(case, arguments.size, rewrite, compile_then_wait)
-    with cf.tuning(budget=arguments.budget) if rewrite else contextlib.nullcontext():
-        step()
-    print(json.dumps(measure(step)), file=answers, flush=True)
-
-
-def start_workers(jobs: list[tuple[str, str]], arguments: argparse.Namespace) -> dict[tuple[str, str], Any]:
-    """Each would otherwise start a compiler for every core."""
-    threads = max(1, len(os.sched_getaffinity(0)) // max(1, len(jobs)))
-    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(threads)}
-    command = [sys.executable, "-m", __spec__.name, "--serve", f"--size={arguments.size}"]
-    command += [] if arguments.budget is None else [f"--budget={arguments.budget}"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environment}
-    return {(text, way): subprocess.Popen([*command, text, "--ways", way], **pipes) for text, way in jobs}
+    if DEVICE == "cuda":
+        torch.backends.cudnn.benchmark = True
+        torch.cuda.set_stream(torch.cuda.Stream())
+    step = make_step(case, size, REWRITES[way.removeprefix("compiled-")], way not in REWRITES)
+    turns.first_step(step, way, budget=budget)
+    with turns.alone():
+        return measure(step)
 
 
 def parse() -> argparse.Namespace:
@@ -128,7 +103,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--size", type=int, default=224, help="of the images")
     parser.add_argument("--budget", type=float, help="the most seconds of tuning for each case and way")
-    parser.add_argument("--serve", action="store_true", help="be the process that compiles one case in one way")
+    turns.add_jobs_option(parser)
     return parser.parse_args()
 
 
@@ -137,35 +112,16 @@ def main() -> None:
     cases = {text: Case.parse(text) for text in arguments.cases}
     jobs = [(text, way) for text in cases for way in arguments.ways or ways_of(text)]
     jobs = [(text, way) for text, way in jobs if way in REWRITES or not arguments.no_compile]
-    if DEVICE == "cuda":
-        torch.backends.cudnn.benchmark = True
-        torch.cuda.set_stream(torch.cuda.Stream())
-    if arguments.serve:
-        ((text, way),) = jobs
-        return serve(cases[text], way, arguments)
-
-    workers = start_workers([job for job in jobs if job[1] not in REWRITES], arguments)
-    for text, way in jobs:
-        if rewrite := REWRITES.get(way):
-            began = time.perf_counter()
-            with cf.tuning(budget=arguments.budget):
-                make_step(cases[text], arguments.size, rewrite)()
-            print(f"{text} {way}: tuned in {time.perf_counter() - began:.0f} s", flush=True)
-    ready = {job for job, worker in workers.items() if worker.stdout.readline()}
-
+    work = [(cases[text], way, arguments.size, arguments.budget) for text, way in jobs]
     results: dict[str, dict[str, Times]] = {text: {} for text in cases}
-    for text, way in jobs:
-        if way in REWRITES:
-            results[text][way] = measure(make_step(cases[text], arguments.size, REWRITES[way]))
-        elif (text, way) in ready and (answer := workers[text, way].communicate("\n")[0]):
-            results[text][way] = json.loads(answer)
-        torch.cuda.empty_cache()
+    for (text, way), times in zip(jobs, turns.side_by_side(run, work, arguments.jobs), strict=True):
+        results[text] |= {way: times} if times else {}
         print(f"{text:30}{way:18}", *(f"{k} {v}" for k, v in results[text].get(way, {}).items()), flush=True)
         facts = {"size": arguments.size, "tuning_budget_s": arguments.budget, "cases": results}
         suite.save(arguments, DEVICE, facts)
     print(summary(results))
     if failed := [f"{text} {way}" for text, way in jobs if way not in results[text]]:
-        raise SystemExit(f"torch.compile failed on {', '.join(failed)}")
+        raise SystemExit(f"these failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

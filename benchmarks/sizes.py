@@ -115,7 +115,7 @@ def step_of(name: str, way: str) -> steps.Step:
     torch.backends.cudnn.benchmark = True
     if name in MODELS:
         return workloads.make_step(name, way)[0]
-    return steps.make_step(steps.Case.parse(name), 224, *((cf.fuse, None) if way == "fused" else (None, "inductor")))
+    return steps.make_step(steps.Case.parse(name), 224, *((cf.fuse, None) if way == "fused" else (None, True)))
 
 
 def untuned(name: str) -> dict[str, float]:

@@ -15,6 +15,8 @@ import torchvision
 
 import torch_convfind
 
+from . import turns
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 Step = Callable[[], Any]
@@ -39,8 +41,8 @@ class Case(NamedTuple):
         return cls(task == "train", model, int(batch), variant)
 
 
-def make_step(case: Case, size: int, rewrite: Callable[[Any], Any] | None, backend: Any = None) -> Step:
-    """`rewrite` is None for stock. With a `backend`, the model is compiled."""
+def make_step(case: Case, size: int, rewrite: Callable[[Any], Any] | None, is_compiled: bool = False) -> Step:
+    """`rewrite` is None for stock."""
     torch.manual_seed(0)
     model = torchvision.models.get_model(case.model).train(case.training)
     layout = torch.contiguous_format if case.variant else torch.channels_last
@@ -53,8 +55,7 @@ def make_step(case: Case, size: int, rewrite: Callable[[Any], Any] | None, backe
     model.to(DEVICE, dtype, memory_format=layout)
     x = torch.randn(case.batch, 3, size, size, device=DEVICE, dtype=dtype).contiguous(memory_format=layout)
     run = rewrite(model) if rewrite else model
-    if backend:
-        run = torch.compile(run, backend=backend, fullgraph=True, dynamic=False)
+    run = turns.compiled(run) if is_compiled else run
     if not case.training:
         return torch.no_grad()(lambda: run(x))
 

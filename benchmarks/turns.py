@@ -5,6 +5,7 @@ The locks are files, so separate commands take turns too.
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import fcntl
 import itertools
@@ -93,12 +94,17 @@ def tuning(**options: Any) -> Iterator[None]:
         yield
 
 
+def _take_from_tuning() -> None:
+    _take("tuning")  # a model also runs between its Finds
+    _take("card")
+
+
 def _compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         compiled = compile_fx(graph, inputs)
-    _take("tuning")
+    _take_from_tuning()
     return compiled
 
 
@@ -114,12 +120,13 @@ def first_step(step: Callable[[], Any], way: str, **options: Any) -> None:
             step()
         return
     if not way.startswith("compiled"):
-        _take("tuning")
+        _take_from_tuning()
     try:
         with contextlib.nullcontext() if way.endswith("stock") else cf.tuning(**options):
             step()
         torch.cuda.empty_cache()
     finally:
+        _release("card")
         _release("tuning")
 
 
@@ -136,6 +143,11 @@ def _job(function: Callable[..., Any], arguments: Sequence[Any], threads: int) -
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))  # or each starts a compiler for every core
     with _holding("machine", shared=True):
         return function(*arguments)
+
+
+def add_jobs_option(parser: argparse.ArgumentParser) -> None:
+    cores = len(os.sched_getaffinity(0))
+    parser.add_argument("--jobs", type=int, default=min(cores, 16), help="processes at a time, each with its model")
 
 
 def side_by_side(function: Callable[..., Any], jobs: Sequence[Sequence[Any]], most: int) -> Iterator[Any]:

@@ -7,17 +7,13 @@ what a CUDA graph would take. Tuning and compiling take minutes a model.
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import torch
 from torch import Tensor, nn
 
 import torch_convfind as cf
 from torch_convfind.dispatch.reporting import table
 
-from . import suite
+from . import suite, turns
 from .real_models import MODELS
 from .steps import Step, Times, wall_ms
 
@@ -41,7 +37,7 @@ def make_step(name: str, way: str) -> tuple[Step, nn.Module]:
         model._apply(channels_last)
     if way.endswith("fused"):
         cf.fuse(model)
-    run = torch.compile(call, dynamic=False) if way.startswith("compiled") else call
+    run = turns.compiled(call) if way.startswith("compiled") else call
 
     def train() -> None:
         model.zero_grad()
@@ -71,13 +67,13 @@ def kernel_times(step: Step, repeats: int = 3) -> dict[str, float]:
 def measure(name: str, way: str, kernels_shown: int) -> Times:
     torch.backends.cudnn.benchmark = True
     step, _ = make_step(name, way)
-    with cf.tuning() if way.endswith("fused") else contextlib.nullcontext():
-        step()
-    wall = wall_ms(step, 3)
-    torch.cuda.reset_peak_memory_stats()
-    kernels = kernel_times(step)
-    for kernel, ms in list(kernels.items())[:kernels_shown]:
-        print(f"{ms:10.3f} ms  {kernel[:100]}")
+    turns.first_step(step, way)
+    with turns.alone():
+        wall = wall_ms(step, 3)
+        torch.cuda.reset_peak_memory_stats()
+        kernels = kernel_times(step)  # last, since the profiler leaves every later launch slower
+        for kernel, ms in list(kernels.items())[:kernels_shown]:
+            print(f"{name:18}{way:16}{ms:10.3f} ms  {kernel[:100]}", flush=True)
     peak = torch.cuda.max_memory_allocated() / 2**30
     return {"device_ms": round(sum(kernels.values()), 3), "ms": round(wall, 3), "peak_gib": round(peak, 3)}
 
@@ -87,22 +83,25 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:3])
     parser.add_argument("--kernels", type=int, default=0, help="list this many of each step's longest kernels")
+    turns.add_jobs_option(parser)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     results: dict[str, dict[str, Times]] = {name: {} for name in arguments.models}
+    jobs = [(name, way, arguments.kernels) for name in results for way in arguments.ways]
+    for (name, way, _), times in zip(jobs, turns.side_by_side(measure, jobs, arguments.jobs), strict=True):
+        if times:
+            results[name][way] = times
+            print(f"{name:18}{way:16}", *(f"{key} {value}" for key, value in times.items()), flush=True)
+            suite.save(arguments, "cuda", {"models": results})
     rows = []
     for name, ways in results.items():
-        for way in arguments.ways:
-            # In a process of its own, since the profiler leaves every later launch slower.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                ways[way] = pool.submit(measure, name, way, arguments.kernels).result()
-            print(f"{name:18}{way:16}", *(f"{key} {value}" for key, value in ways[way].items()), flush=True)
-            suite.save(arguments, "cuda", {"models": results})
         for theirs in ("stock", "compiled-stock"):
             if {"fused", theirs} <= ways.keys():
                 rows.append((name, theirs, *(f"{ways[theirs][key] / ways['fused'][key]:.2f}x" for key in MEASURES)))
     print(table(("model", "fused over", *MEASURES), rows))
+    if failed := [f"{name} {way}" for name, way, _ in jobs if way not in results[name]]:
+        raise SystemExit(f"these failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,11 @@ def gradients(model, output):
 
 
 def test_pytorchs_own_samples_and_error_inputs(device):
-    assert int(subprocess.check_output([sys.executable, PROGRAMS / "opinfo.py", device])) > 1000
+    """On a GPU, where they wait for the compiler, the operators run side by side."""
+    names = [[f"conv{kind}{rank}d"] for kind in ("", "_transpose") for rank in (1, 2, 3)] if device == "cuda" else [[]]
+    commands = [[sys.executable, PROGRAMS / "opinfo.py", device, *own] for own in names]
+    with ThreadPoolExecutor(len(commands)) as pool:
+        assert sum(map(int, pool.map(subprocess.check_output, commands))) > 1000
 
 
 def test_ddp_and_fsdp2(device, fresh):

@@ -23,7 +23,6 @@ from .adapters.relayed import for_problem
 from .aten import Aten
 from .aten_fused import AtenCudnn, AtenPointwise
 from .cpu.direct import CpuDense, CpuDepthwise, CpuGrouped
-from .cuda.any_size import ANY_SIZE
 from .cuda.depthwise_planes import DepthwisePlanes
 from .cuda.depthwise_rows import DepthwiseRows
 from .cuda.depthwise_toeplitz import DepthwiseToeplitz
@@ -157,9 +156,7 @@ class Candidate:
     def is_proved(self) -> bool:
         """Whether it is known not to hang or crash on this hardware."""
         if self.solver.name in BUILT_IN:
-            # These kernels have run only in the emulator.
-            is_new = self.problem.fp8 or self.problem.has("quantize") or ANY_SIZE in self.config
-            return (self.device.is_measured and not is_new) or not self.plan.launches
+            return self.device.is_measured or not self.plan.launches
         return bool(getattr(_as_given(self.solver.name), "proved", False))
 
     def load(self, where: torch.device, temporary: bool = False) -> Executable:
