@@ -1,6 +1,6 @@
 """What a new size and a first call cost. Every measurement has a process and an empty cache of its own.
 
-streams  a model at batch 1 on inputs that are each of a new size, after a warm-up pass on as many others
+streams  a model's mean time at batch 1 on inputs that are each of a new size, after a warm-up pass on as many others
 layer    a patched layer's first call at a new size of a tuned class
 untuned  `fuse` without `tuning()`: its first call beside a cold `torch.compile`'s, and its speed beside the tuned one
 tuning   the wall and processor time of a first tuning
@@ -10,18 +10,13 @@ memory   the host memory that many sizes add
 from __future__ import annotations
 
 import argparse
-import contextlib
-import functools
 import itertools
-import multiprocessing
-import operator
 import os
 import random
 import resource
 import statistics
 import tempfile
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +25,7 @@ from torch import nn
 
 import torch_convfind as cf
 
-from . import steps, suite, workloads
+from . import steps, suite, turns, workloads
 from .real_models import MODELS
 from .steps import DEVICE
 
@@ -49,10 +44,11 @@ LAYERS = {
 RESNET = "train:resnet50:128"
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        os.environ |= {name: f"{folder}/{name}" for name in ("TORCH_CONVFIND_CACHE", "TORCHINDUCTOR_CACHE_DIR")}
-        return pool.submit(function, *arguments).result()
+def with_empty_caches(function: Callable[..., Any], *arguments: Any) -> Any:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        caches = ("TORCH_CONVFIND_CACHE", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")  # NVRTC uses the last
+        os.environ |= {name: f"{folder}/{name}" for name in caches}
+        return function(*arguments)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -80,7 +76,7 @@ def stream(name: str, way: str, most: int) -> dict[str, float]:
     (count, shapes), (model, _, call) = STREAMS[name], MODELS[name](False)
     call = (lambda model, x: model(x)) if name == "yolo11m" else call  # whose own is for training
     model.eval().to(DEVICE, DTYPE)
-    drawn = random.Random(0).sample(shapes, 2 * min(count, most))
+    drawn = random.Random(0).sample(shapes, 2 * count)[: 2 * most]
     inputs = [torch.randn(shape, device=DEVICE, dtype=DTYPE) for shape in drawn]
     model = cf.fuse(model) if way.startswith("fused") else model
 
@@ -88,10 +84,12 @@ def stream(name: str, way: str, most: int) -> dict[str, float]:
         for x in inputs[first::2]:
             call(model, x)
 
-    with cf.tuning() if way == "fused_tuned" else contextlib.nullcontext():
+    with turns.tuning() if way == "fused_tuned" else turns.card(shared=True):
         one_pass(0)
-    cf.wait()
-    before, found = calls(), {f"{way}_s": round(seconds(lambda: one_pass(1)), 3)}
+        cf.wait()
+    with turns.alone():
+        before, took = calls(), seconds(lambda: one_pass(1))
+    found = {f"{way}_ms": round(took * 1e3 / (len(inputs) // 2), 2)}
     return found | ({f"{way}_our_share": our_share(before)} if before else {})
 
 
@@ -105,9 +103,10 @@ def first_call(name: str, is_patched: bool) -> dict[str, float]:
 
     if is_patched:
         cf.patch(layer)
-    with cf.tuning() if is_patched else contextlib.nullcontext():
+    with turns.tuning() if is_patched else turns.card(shared=True):
         took(4000)
-    before, time_us = calls(), round(1e6 * statistics.median(map(took, range(3001, 5000, 10))), 1)
+    with turns.alone():
+        before, time_us = calls(), round(1e6 * statistics.median(map(took, range(3001, 5000, 10))), 1)
     return {"ours_us": time_us, "our_share": our_share(before)} if is_patched else {"stock_us": time_us}
 
 
@@ -119,18 +118,23 @@ def step_of(name: str, way: str) -> steps.Step:
 
 
 def untuned(name: str) -> dict[str, float]:
-    first = seconds(step := step_of(name, "fused"))
-    for _ in range(2):
-        cf.wait()
-        step()
-    before = steps.wall_ms(step, 5)
-    with cf.tuning():
-        step()
-    return {"first_call_s": round(first, 2), "share_of_tuned": round(steps.wall_ms(step, 5) / before, 3)}
+    step = step_of(name, "fused")
+    with turns.alone():
+        first = seconds(step)
+        for _ in range(2):
+            cf.wait()
+            step()
+        before = steps.wall_ms(step, 5)
+        with cf.tuning():
+            step()
+        return {"first_call_s": round(first, 2), "share_of_tuned": round(steps.wall_ms(step, 5) / before, 3)}
 
 
-def compiling_seconds(name: str) -> float:
-    return round(seconds(step_of(name, "compiled-stock")), 2)
+def compiling(name: str) -> dict[str, float]:
+    del os.environ["TORCHINDUCTOR_COMPILE_THREADS"]  # it has every core
+    step = step_of(name, "compiled-stock")
+    with turns.alone():
+        return {"compile_first_call_s": round(seconds(step), 2)}
 
 
 def tuning(name: str) -> dict[str, float]:
@@ -138,44 +142,41 @@ def tuning(name: str) -> dict[str, float]:
         return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
     step, before = step_of(name, "fused"), processor_seconds()
-    wall = seconds(lambda: _tuned(step))
+    with turns.alone():
+        wall = seconds(cf.tuning()(step))
     return {"wall_s": round(wall, 1), "processor_s": round(processor_seconds() - before, 1)}
 
 
-def _tuned(step: steps.Step) -> None:
-    with cf.tuning():
-        step()
-
-
-def added_megabytes(is_fused: bool, count: int) -> int:
+def added_megabytes(is_fused: bool, count: int) -> dict[str, int]:
     def resident() -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20
 
     model = nn.Sequential(nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8), nn.GELU(), nn.Conv1d(8, 8, 3), nn.ReLU()).to(DEVICE)
     model, before = cf.fuse(model) if is_fused else model, 0
-    for number in range(count):
-        model(torch.randn(1 + number % 4, 4, 100 + number // 4, device=DEVICE)).sum().backward()
-        before = resident() if number == 0 else before
-    return resident() - before
+    with turns.card(shared=True):
+        for number in range(count):
+            model(torch.randn(1 + number % 4, 4, 100 + number // 4, device=DEVICE)).sum().backward()
+            before = resident() if number == 0 else before
+    return {"fused_mb" if is_fused else "stock_mb": resident() - before}
 
 
-def measure(part: str, arguments: argparse.Namespace) -> dict[str, Any]:
+def jobs_of(part: str, arguments: argparse.Namespace) -> list[tuple[str, tuple[Any, ...]]]:
+    """Each with the name of the row to which it adds."""
+
     def chosen(*names: str) -> list[str]:
         return [name for name in names if name in (arguments.models or names)]
 
     if part == "streams":
-        ways = ("stock", *["stock_benchmark"] * (DEVICE == "cuda"), "fused", "fused_tuned")
-        found = {name: [apart(stream, name, way, arguments.most) for way in ways] for name in chosen(*STREAMS)}
-        return {name: functools.reduce(operator.or_, own) for name, own in found.items()}
+        most = dict.fromkeys(arguments.ways, arguments.most) | {"stock_benchmark": arguments.most_benchmarked}
+        return [(name, (stream, name, way, most[way])) for name in chosen(*STREAMS) for way in arguments.ways]
     if part == "layer":
-        return {name: apart(first_call, name, False) | apart(first_call, name, True) for name in LAYERS}
+        return [(name, (first_call, name, on)) for name in LAYERS for on in (False, True)]
     if part == "untuned":
         names = chosen(*MODELS, RESNET, "train:regnet_y_3_2gf:128", "train:densenet121:128")
-        return {n: apart(untuned, n) | {"compile_first_call_s": apart(compiling_seconds, n)} for n in names}
+        return [(name, (function, name)) for name in names for function in (untuned, compiling)]
     if part == "tuning":
-        return {name: apart(tuning, name) for name in chosen("yolo11m", "hifigan", RESNET)}
-    ways = {"stock_mb": False, "fused_mb": True}
-    return {f"{arguments.sizes} sizes": {way: apart(added_megabytes, on, arguments.sizes) for way, on in ways.items()}}
+        return [(name, (tuning, name)) for name in chosen("yolo11m", "hifigan", RESNET)]
+    return [(f"{arguments.sizes} sizes", (added_megabytes, on, arguments.sizes)) for on in (False, True)]
 
 
 def main() -> None:
@@ -185,12 +186,18 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", help="only these")
     parser.add_argument("--most", type=int, default=200, help="inputs in a pass of a stream")
     parser.add_argument("--sizes", type=int, default=20000, help="for memory")
-    arguments, results = parser.parse_args(), {}
-    for part in arguments.parts:
-        results[part] = measure(part, arguments)
-        suite.save(arguments, DEVICE, {"most": arguments.most, **results})
-        for name, row in results[part].items():
-            print(f"{part:9}{name:26}", *(f"{key} {value}" for key, value in row.items()), flush=True)
+    ways = ["stock", *["stock_benchmark"] * (DEVICE == "cuda"), "fused", "fused_tuned"]
+    parser.add_argument("--ways", nargs="+", choices=ways, default=ways, help="for streams")
+    parser.add_argument("--most-benchmarked", type=int, default=200, help="--most for stock with cudnn.benchmark")
+    turns.add_jobs_option(parser)
+    arguments = parser.parse_args()
+    results = {"most": arguments.most, "most_benchmarked": arguments.most_benchmarked}
+    jobs = [(part, name, job) for part in arguments.parts for name, job in jobs_of(part, arguments)]
+    found = turns.side_by_side(with_empty_caches, [job for *_, job in jobs], arguments.jobs)
+    for (part, name, _), row in zip(jobs, found, strict=True):
+        results.setdefault(part, {}).setdefault(name, {}).update(row or {})
+        suite.save(arguments, DEVICE, results)
+        print(f"{part:9}{name:26}", *(f"{key} {value}" for key, value in (row or {"failed": ""}).items()), flush=True)
 
 
 if __name__ == "__main__":
