@@ -65,7 +65,8 @@ def sites(model):
 def alone(device):
     """Before there is a process group."""
     early = cf.fuse(nn.Sequential(nn.SyncBatchNorm(3), nn.ReLU())).to(device)
-    early(torch.randn(2, 3, 4, device=device))
+    with cf.using(exclude="aten"):  # so that it waits for its kernels
+        early(torch.randn(2, 3, 4, device=device))
     assert sites(early) == {"0": "batch_norm relu"}
     return early
 
@@ -94,5 +95,6 @@ if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32 = False
     early = alone(sys.argv[1])
     dist.init_process_group("gloo")
-    among_ranks(sys.argv[1], early)
+    with cf.tuning(budget=0):  # as above
+        among_ranks(sys.argv[1], early)
     dist.destroy_process_group()

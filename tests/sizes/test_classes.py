@@ -14,10 +14,12 @@ import torch_convfind as cf
 from torch_convfind.algorithms import registry
 from torch_convfind.algorithms.cuda.any_size import ANY_SIZE
 from torch_convfind.core.device import H100
+from torch_convfind.core.formulas import traced
 from torch_convfind.core.plan import Call, Plan
+from torch_convfind.core.policy import Policy
 from torch_convfind.core.problem import DIRECTIONS
 from torch_convfind.core.sizes import sizes_of
-from torch_convfind.dispatch import choosing, usage
+from torch_convfind.dispatch import choosing, classes, usage
 from torch_convfind.dispatch.scope import state
 from torch_convfind.ops import convolution
 from torch_convfind.records import checks, store
@@ -171,3 +173,13 @@ def test_memory_stays_flat_over_many_sizes(monkeypatch):
         gc.collect()
         blocks.append(sys.getallocatedblocks())
     assert blocks[1] - blocks[0] < 1536
+
+
+@pytest.mark.parametrize("solver", ["direct", "igemm_sm90", "igemm_sm80", "halo_sm90", "sweep_sm90"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_gpu_solvers_formula_serves_the_next_size(solver, direction):
+    here, there = (half_problem((4, 64, n, 64), (64, 64, 3, 3), padding=1, direction=direction) for n in (57, 58))
+    candidate = next(registry.candidates(solver, here, H100))
+    formula = traced(classes.bound, classes.numbers_of(here), candidate, audit.IdleGpu(), Policy())
+    numbers = classes.numbers_of(there)
+    assert formula(*numbers) == classes.bound(numbers, candidate, audit.IdleGpu(), Policy())

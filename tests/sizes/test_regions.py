@@ -13,6 +13,7 @@ from torch_convfind.capture import layouts, upsampling
 
 from ..fusion.compare import assert_agree, image, operators_run, twins
 from ..fusion.test_random_blocks import random_block, visible
+from ..support import only_ours
 from . import audit
 
 
@@ -106,3 +107,16 @@ def test_on_an_h100_formulas_launch_exactly_what_planning_would(monkeypatch):
             y = model(torch.zeros(4, 64, draw.randint(48, 62), draw.randint(48, 62)))
         y.backward(y.detach())
     assert min(compared[kind] for kind in ("routines", "passes", "convolutions")) >= 20, compared
+
+
+@pytest.mark.gpu
+def test_tensor_maps_are_bound_by_formula_too(work):
+    stock, fused = twins(Mixed(64).cuda())
+    for lap in range(2):
+        work.clear()
+        for height in range(49 + 2 * lap, 64, 4):
+            x = torch.randn(4, 64, height, 60, device="cuda").contiguous(memory_format=torch.channels_last)
+            with torch.autocast("cuda", torch.bfloat16), torch.no_grad(), only_ours("fwd"):
+                ours, theirs = fused(x), stock(x)
+            assert (ours - theirs).norm() < 0.02 * theirs.norm()
+    assert not work

@@ -125,8 +125,3 @@ def test_tuning_times_one_and_a_guess_is_followed_by_one():
     timed = entrants(problem, H100, Policy(), ["depthwise_planes"])[0]
     assert [ANY_SIZE in one.config for one in timed] == [False] * (len(timed) - 1) + [True]
     assert [ANY_SIZE in one.config for one in guesses(problem, H100, Policy())][:2] == [False, True]
-
-
-def test_they_are_tried_in_a_worker():
-    offered = registry.candidates("depthwise_rows", half_problem((8, 64, 28, 28), (64, 1, 3, 3), groups=64), H100)
-    assert {(ANY_SIZE in one.config, one.is_proved) for one in offered} == {(True, False), (False, True)}

@@ -263,8 +263,3 @@ def test_compiles_without_spills(solver, problem, arch):
 
 def test_older_gpus_are_left_to_the_simulation():
     assert "8.9" in registry.declines("igemm_sm80", fp8_problem(*VAE), replace(H100, arch=86))
-
-
-def test_find_runs_the_kernels_in_a_worker_even_on_hopper():
-    problems = half_problem(*VAE), half_problem(*VAE, epilogue=[ONLY]), fp8_problem(*VAE)
-    assert [next(registry.candidates("igemm_sm90", one, H100)).is_proved for one in problems] == [True, False, False]

@@ -66,7 +66,7 @@ class Direct(Solver):
         batch, _, depth, height, _ = problem.views[_plain_names(problem)[2]].shape
         rows = batch * depth * height
         wide = device.type == "cpu" or _needs_wide_indices(problem)
-        index = Int64 if wide else int
+        index: Callable[[int], int] = Int64 if wide else lambda number: number  # `int` would fix a symbol
         params: Params = {
             "first": Address(first),
             "second": Address(second),
