@@ -92,7 +92,8 @@ def tuned_share(measured: Measured) -> float:
             times.append(_UNMEASURED * max(result.time_us or 0 for result in ours))
         return min([stock_us, *times])
 
-    return best_us(Policy(tuning=Tuning(), is_thorough=True)) / best_us(Policy(tuning=Tuning()))
+    with mock.patch.object(shipped, "families", lambda _: {}):
+        return best_us(Policy(tuning=Tuning(), is_thorough=True)) / best_us(Policy(tuning=Tuning()))
 
 
 def judged(measured: Measured) -> dict[str, Any]:

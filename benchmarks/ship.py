@@ -1,18 +1,18 @@
 """Tunes popular models after `fuse` on this machine's GPU, and writes their winners where the package ships them.
 
-Each model is tuned in a new process with an empty cache, so that its file holds only what was measured for it, and
-gets a file of its own, such as h100_yolo11m.json. Stock has `cudnn.benchmark = True`, since what beats it so also beats
+The models are tuned side by side into an empty cache, and the file, such as h100_models.json, is replaced. What is
+shipped now gives no tips. Stock has `cudnn.benchmark = True`, since what beats it so also beats
 it without. A problem whose timing other work disturbed leaves no record. Use an idle GPU.
 """
 
 from __future__ import annotations
 
 import argparse
-import multiprocessing
+import contextlib
 import os
 import re
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -24,50 +24,52 @@ from torch_convfind.records.environment import hardware
 from torch_convfind.runtime import files
 from torch_convfind.runtime.driver import describe_device
 
+from . import turns
 from .planned import workload
-from .real_models import MODELS, Workload
+from .real_models import MODELS
 
-POPULAR = (*MODELS, "resnet50", "resnet18", "mobilenet_v2", "resnext50_32x4d", "regnet_y_1_6gf")
+POPULAR = (*MODELS, "resnet50", "mobilenet_v2", "resnext50_32x4d")
 
 
-def tune(model: Workload, where: torch.device, search: bool) -> None:
+def tune(name: str, device: str, search: bool) -> bool:
     """Inference is a bf16 model, and training both passes under bf16 autocast, as in `workloads`."""
-    module, inputs, call = model
+    module, inputs, call = workload(name)
     dtype = torch.float32 if module.training else torch.bfloat16
-    cf.fuse(module.to(where, dtype))
-    inputs = tuple(one.to(where, dtype if one.is_floating_point() else None) for one in inputs)
-    with cf.tuning(search=search), torch.set_grad_enabled(module.training):
-        with torch.autocast(where.type, torch.bfloat16, enabled=module.training):
+    cf.fuse(module.to(device, dtype))
+    inputs = tuple(one.to(device, dtype if one.is_floating_point() else None) for one in inputs)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(shipped, "families", lambda _: {}))
+        stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
+        stack.enter_context(turns.tuning(search=search))
+        with torch.set_grad_enabled(module.training), torch.autocast(device, torch.bfloat16, enabled=module.training):
             output = call(module, *inputs)
         if module.training:
             output.backward(output.detach())
+    return True
 
 
-def ship(name: str, folder: Path, device: str = "cuda", search: bool = False) -> str:
-    """Returns what it wrote. If nothing beat stock, an earlier file stays as it is."""
-    where = torch.device(device)
-    path = folder / (re.sub(r"\W+", "_", f"{hardware(describe_device(where).name)} {name}").lower() + ".json")
+def ship(names: Sequence[str], folder: Path, device: str = "cuda", search: bool = False, jobs: int = 1) -> str:
+    """Returns what it wrote. If a model fails, the earlier file stays as it is."""
+    path = (
+        folder / re.sub(r"[^\w.]+", "_", f"{hardware(describe_device(torch.device(device)).name)} models.json").lower()
+    )
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, {files.CACHE_VARIABLE: cache}):
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            tune(workload(name), where, search)
-        try:
-            return f"wrote {cf.export_records(path, winners=True)} records to {path}"
-        except ValueError:
-            return "nothing clearly beat stock"
+        if not all(turns.side_by_side(tune, [(name, device, search) for name in names], jobs)):
+            raise SystemExit("nothing was written, because a model failed")
+        return f"wrote {cf.export_records(path, winners=True)} records to {path}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=POPULAR, default=POPULAR)
     parser.add_argument("--search", action="store_true", help="try every config, which takes many times as long")
-    parser.add_argument("--out", type=Path, default=shipped.FOLDER, help="the folder for the files")
+    parser.add_argument("--out", type=Path, default=shipped.FOLDER, help="the folder for the file")
+    turns.add_jobs_option(parser)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("shipped records are measured on a GPU, and this machine has none")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for name in arguments.models:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            print(f"{name}: {pool.submit(ship, name, arguments.out, 'cuda', arguments.search).result()}", flush=True)
+    print(ship(arguments.models, arguments.out, "cuda", arguments.search, arguments.jobs))
 
 
 if __name__ == "__main__":

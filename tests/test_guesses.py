@@ -1,5 +1,6 @@
 """The cost model: choices for layers that have no record, and the candidates that tuning keeps."""
 
+import itertools
 import json
 from collections import Counter
 from dataclasses import replace
@@ -9,12 +10,14 @@ import torch
 
 import torch_convfind as cf
 from benchmarks import guesses as benchmark
-from benchmarks import ship
+from benchmarks import ship, turns
 from benchmarks.real_models import Workload
+from torch_convfind.algorithms import registry
 from torch_convfind.core.device import H100, Device
 from torch_convfind.core.epilogue import Op
 from torch_convfind.core.policy import Policy, Selection, Tuning
 from torch_convfind.core.problem import Problem
+from torch_convfind.core.sizes import pitches_of, resized, sizes_of
 from torch_convfind.dispatch.estimating import guesses
 from torch_convfind.records import exchange, shipped
 from torch_convfind.search import rank
@@ -100,9 +103,10 @@ def test_shipping_writes_a_models_winners_and_leaves_the_users_cache_alone(fresh
         return True
 
     monkeypatch.setattr(rank, "_time", ours_win)
+    monkeypatch.setattr(turns, "side_by_side", lambda function, jobs, _: itertools.starmap(function, jobs))
     with cf.using("aten", "cpu_depthwise"):
-        said = ship.ship("wide", tmp_path, "cpu")
-    (path,) = tmp_path.glob("*_wide.json")
+        said = ship.ship(["wide"], tmp_path, "cpu")
+    (path,) = tmp_path.glob("*_models.json")
     records = exchange.parse_export(json.loads(path.read_text()))
     assert said == f"wrote {len(records)} records to {path}"
     assert "bwd_weights" in {record.problem.direction for record in records}
@@ -118,6 +122,21 @@ def test_a_models_tuning_leaves_out_what_is_expected_to_lose():
     counts, reasons = tried(WIDE)
     assert (counts["aten"], counts["igemm_sm90"], counts["igemm_sm80"]) == (1, 3, 0)
     assert "expected to be far slower" in reasons["igemm_sm80"]
+
+
+def test_near_a_shipped_record_tuning_times_its_winner_and_little_else(monkeypatch):
+    record = next(
+        record
+        for record in exchange.parse_export(json.loads((shipped.FOLDER / "h100_models.json").read_text()))
+        if record.timed[0].solver == "igemm_sm90" and record.problem.x.shape[0] == 128 and not record.problem.is_relay
+        if record.timed[0].config != next(registry.candidates("igemm_sm90", record.problem, H100)).config
+    )
+    near = resized(record.problem, pitches_of(record.problem), (120, *sizes_of(record.problem)[1:]))
+    few = entrants(near, H100, Policy(tuning=Tuning()))[0]
+    assert record.timed[0].config in [one.config for one in few]
+    monkeypatch.setattr(shipped, "families", lambda _: {})
+    assert few[0].solver.name == "aten" and len(few) <= len(entrants(near, H100, Policy(tuning=Tuning()))[0])
+    assert not {"direct", "im2col_gemm"} & {one.solver.name for one in few}
 
 
 @pytest.mark.parametrize(

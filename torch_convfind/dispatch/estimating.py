@@ -27,6 +27,7 @@ from . import deterministic
 
 MARGIN = 1.05
 """A guess must be expected to be this many times as fast as stock."""
+_PRODUCT_GAIN = 0.85
 _ASTRAY = 1.4  # how much slower a solver is on the shapes for which deterministic mode avoids it
 # In doublings of sizes: how far a record vouches for its solver, says anything of its config, and of its gain.
 _NEAR, _FARTHEST_TIP, _FARTHEST = 2.0, 4.0, 6.0
@@ -76,7 +77,7 @@ def _stock_passes_us(layer: Layer) -> tuple[float, float]:
 def _gain(name: str, layer: Layer) -> float:
     """Stock's time over the solver's, on the plain convolution."""
     if layer.is_a_product:
-        return 1.0
+        return _PRODUCT_GAIN
     distance, neighbour = _nearest(name, layer)
     if neighbour is None or distance > _FARTHEST or neighbour.record.problem.epilogue:
         return RATES[name].gain

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ..algorithms import registry
@@ -19,6 +19,7 @@ _LAUNCH_US = 2.5
 # A solver's expected time over the least. No measured winner was beyond the second, and few were beyond the first.
 _CLOSE, _HOPELESS = 1.35, 2.2
 _CONFIGS = 3  # of a close solver
+_GENERAL = ("aten_pointwise", "direct", "im2col_gemm")
 
 
 class Rates(NamedTuple):
@@ -42,7 +43,7 @@ RATES = {
     "grouped": Rates(2.7e6, 8, gain=1.2, reads_planes=True),
     "planar_sm90": Rates(4.6e6, 64, 32, reads_planes=True, has_statistics=False),
     "igemm_planar": Rates(2.0e6, 16, 8, reads_planes=True, has_statistics=False),
-    "sweep_sm90": Rates(5.4e6, 32, 16, gain=1.3),
+    "sweep_sm90": Rates(5.6e6, 16, 16, gain=1.3),
     "halo_sm90": Rates(5.8e6, 64, 16, gain=1.1),
     "igemm_sm90": Rates(6.4e6, 32, 16),
     "igemm_sm80": Rates(1.6e6, 16, 8, gain=1.2, has_statistics=False),
@@ -89,7 +90,7 @@ class Layer(NamedTuple):
         if self.is_planar:
             is_aligned = math.prod(self.problem.y.shape[2:]) % 8 == 0
             return is_aligned and self.direction != "bwd_weights" and self.problem.dtype.itemsize == 2
-        return self.direction == "bwd_weights"
+        return self.direction == "bwd_weights" and not (self.problem.x.is_slice or self.problem.y.is_slice)
 
     @property
     def is_dear_for_stock(self) -> bool:
@@ -121,11 +122,14 @@ def convolution_us(name: str, layer: Layer, device: Device) -> float:
     elif name == "igemm_sm90":
         waste *= 1 + 40 / min(outputs, 256)  # a narrow tile waits for its loads
     elif name == "sweep_sm90":
-        waste *= 1.5 if height == 1 else 1 + (outputs > 32) / 4
+        # Its filter stays in shared memory, so many sources leave room for only a narrow tile.
+        waste *= (1.3 + (outputs <= 32) / 2) if height == 1 else 1 + max(0, sources - 128) / 768
     products_us = problem.flops * waste / (rates.flops * device.processors)
     time_us = _LAUNCH_US + overlapped(products_us, layer.pass_us("x", "w", "y") - _LAUNCH_US)
     if layer.is_planar and not rates.reads_planes:
         time_us += layer.pass_us("x", "x") + layer.pass_us("y", "y")
+    if name == "thin" and problem.rank == 3 and problem.w.shape[2] > 1:  # it folds the depth into channels
+        time_us += layer.pass_us(*("y" if layer.direction == "bwd_data" else "x") * 3 * (problem.w.shape[2] - 1))
     return time_us
 
 
@@ -153,16 +157,22 @@ def rated(problem: Problem, device: Device, names: Iterable[str]) -> list[str]:
     return [name for name in known if registry.declines(name, problem, device) is None]
 
 
-def allowances(problem: Problem, device: Device, names: Iterable[str]) -> dict[str, int]:
-    """How many configs of each are worth timing against the others. A solver that is left out is not judged."""
+def allowances(problem: Problem, device: Device, names: Collection[str], has_tips: bool) -> dict[str, int]:
+    """How many configs of each are worth timing against the others. A solver that is left out is not judged.
+
+    If it `has_tips`, the winners at a like size are timed too.
+    """
     if device.type != "cuda" or not device.is_measured:
         return {}
     layer = Layer.of(problem)
     times = {one: convolution_us(one, layer, device) + passes_us(one, layer) for one in rated(problem, device, names)}
     least_us = min(times.values(), default=0)
+    close, far = (1, 0) if has_tips else (_CONFIGS, 1)
     counts = {
-        name: _CONFIGS if us <= _CLOSE * least_us else int(us <= _HOPELESS * least_us) for name, us in times.items()
+        name: close if us <= _CLOSE * least_us else far * (us <= _HOPELESS * least_us) for name, us in times.items()
     }
     if {"igemm_sm80", "igemm_sm90"} <= counts.keys():  # the same algorithm with older instructions
-        counts["igemm_sm80"] = min(counts["igemm_sm80"], int(least_us < LATENCY_US or not counts["igemm_sm90"]))
+        counts["igemm_sm80"] = min(counts["igemm_sm80"], int(not counts["igemm_sm90"]))
+    if has_tips or (counts.get("igemm_sm90") == close and problem.dtype.itemsize == 2 and not layer.is_planar):
+        counts |= {name: 0 for name in _GENERAL if name in names}
     return counts

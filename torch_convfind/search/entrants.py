@@ -17,13 +17,15 @@ from ..algorithms.registry import Candidate
 from ..core.device import Device
 from ..core.policy import Policy
 from ..core.problem import Problem
-from ..core.solver import Config
+from ..core.solver import STOCK, Config
+from ..records import nearest, store
 from ..records.record import Key, Result, is_config, key_of
 from . import costs
 
 _MOST_CONFIGS = 4096  # so that an endless generator ends too
 _OUTCLASSED = "it is expected to be far slower than another; find() and search=True time it"
 _CLOSE_CALLS = 2  # configs after a solver's first
+_TIE = 1.03
 
 
 def result_of(candidate: Candidate) -> Result:
@@ -42,7 +44,9 @@ def _fault(candidate: Candidate, policy: Policy) -> str | None:
     if not is_config(candidate.config):
         return f"a config must map names to ints, and {candidate.config!r} does not"
     try:
-        workspace_bytes, _ = result_of(candidate).workspace_bytes, candidate.least_time_us
+        workspace_bytes, _ = candidate.plan.workspace_bytes, candidate.least_time_us
+        if candidate.solver.name not in registry.BUILT_IN:  # whose kernels' text may be at fault too
+            result_of(candidate)
     except Exception as error:
         return f"planning raised {type(error).__name__}: {error}"
     if not candidate.plan.steps:
@@ -121,18 +125,34 @@ def _admitted(name: str, problem: Problem, device: Device, policy: Policy) -> tu
     return admitted, next(iter(faults), "it has no config for this problem")
 
 
-def _promising(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
+def _promising(candidates: Sequence[Candidate], count: int, has_tips: bool) -> list[Candidate]:
     """The first few, and the first for any size. Beside relays in the kernel, one fewer leave that to a pass."""
     relaying = [one for one in candidates if "relay" in one.config][:count]
-    others = [one for one in candidates if "relay" not in one.config][: count - (len(relaying) > 1)]
-    general = [one for one in candidates if ANY_SIZE in one.config][: count > 1]
+    others = [one for one in candidates if "relay" not in one.config][: count - (len(relaying) > 1 - has_tips)]
+    general = [one for one in candidates if ANY_SIZE in one.config][: count > 1 - has_tips]
     return [one for one in candidates if any(one is kept for kept in (*relaying, *others, *general))]
 
 
-def _thinned(candidates: list[Candidate], problem: Problem, device: Device) -> tuple[list[Candidate], list[Result]]:
-    """Without those that the cost model expects to lose to the others, which would cost most of the compiling."""
+def _tips(problem: Problem, device: Device, policy: Policy) -> list[Candidate]:
+    """The winners of the nearest shipped record. Other records come and go, and what is tried must not."""
+    for record, _ in nearest.neighbours(store.Family(problem, device), nearest.NEAR):
+        if record.origin == "shipped" and not policy.selections:
+            least_us = record.timed[0].time_us or 0
+            winners = (one for one in record.timed if one.solver != STOCK and (one.time_us or 0) <= _TIE * least_us)
+            return [tip for one in winners if (tip := offered(one.solver, one.config, problem, device, policy))]
+    return []
+
+
+def _thinned(candidates: list[Candidate], policy: Policy) -> tuple[list[Candidate], list[Result]]:
+    """Without those that are expected to lose to the others, which would cost most of the compiling."""
+    problem, device = candidates[0].problem, candidates[0].device
     own = {name: list(group) for name, group in itertools.groupby(candidates, lambda one: one.solver.name)}
-    own |= {name: _promising(own[name], count) for name, count in costs.allowances(problem, device, own).items()}
+    tips = _tips(problem, device, policy)
+    counts = costs.allowances(problem, device, own, bool(tips))
+    own |= {name: _promising(own[name], count, bool(tips)) for name, count in counts.items()}
+    for tip in tips:
+        if all(tip.config != one.config for one in own.setdefault(tip.solver.name, [])):
+            own[tip.solver.name].append(tip)
     left_out = [Result(name, {}, "declined", reason=_OUTCLASSED) for name, kept in own.items() if not kept]
     return [candidate for kept in own.values() for candidate in kept], left_out
 
@@ -153,9 +173,9 @@ def entrants(
         admitted += candidates
         if not candidates:
             declined.append(Result(name, {}, "declined", reason=reason))
-    if names or policy.is_thorough or not policy.tuning or policy.tuning.search:
+    if names or not admitted or policy.is_thorough or not policy.tuning or policy.tuning.search:
         return admitted, declined
-    admitted, left_out = _thinned(admitted, problem, device)
+    admitted, left_out = _thinned(admitted, policy)
     return admitted, declined + left_out
 
 
