@@ -92,7 +92,7 @@ def run(case: Case, way: str, size: int, budget: float | None) -> Times:
     step = make_step(case, size, REWRITES[way.removeprefix("compiled-")], way not in REWRITES)
     turns.first_step(step, way, budget=budget)
     with turns.alone():
-        return measure(step)
+        return measure(step, not way.endswith("stock"))
 
 
 def parse() -> argparse.Namespace:

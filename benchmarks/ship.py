@@ -50,9 +50,8 @@ def tune(name: str, device: str, search: bool) -> bool:
 
 def ship(names: Sequence[str], folder: Path, device: str = "cuda", search: bool = False, jobs: int = 1) -> str:
     """Returns what it wrote. If a model fails, the earlier file stays as it is."""
-    path = (
-        folder / re.sub(r"[^\w.]+", "_", f"{hardware(describe_device(torch.device(device)).name)} models.json").lower()
-    )
+    kind = hardware(describe_device(torch.device(device)).name)
+    path = folder / re.sub(r"[^\w.]+", "_", f"{kind} models.json").lower()
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, {files.CACHE_VARIABLE: cache}):
         if not all(turns.side_by_side(tune, [(name, device, search) for name in names], jobs)):
             raise SystemExit("nothing was written, because a model failed")

@@ -105,13 +105,14 @@ def python_calls(step: Step) -> int:
     return sum(name.startswith(folder) for name in files)
 
 
-def measure(step: Step) -> Times:
+def measure(step: Step, is_ours: bool) -> Times:
     gc.collect()  # earlier models must not count toward the peak
+    calls = {"python_calls": python_calls(step)} if is_ours else {}
     if DEVICE == "cpu":
-        return {"ms": round(wall_ms(step, 3), 3), "python_calls": python_calls(step)}
+        return {"ms": round(wall_ms(step, 3), 3), **calls}
     plain_ms = wall_ms(step, 10)
     torch.cuda.reset_peak_memory_stats()
     step()
     peak = torch.cuda.max_memory_allocated()
-    times = {"ms": round(plain_ms, 3), "peak_gib": round(peak / 2**30, 3), "python_calls": python_calls(step)}
+    times = {"ms": round(plain_ms, 3), "peak_gib": round(peak / 2**30, 3), **calls}
     return times | {"graph_ms": round(wall_ms(graphed(step), max(10, int(100 / plain_ms))), 3)}

@@ -1,8 +1,9 @@
 """Times real diffusion, detection, video, audio and medical models on a GPU: `fuse` beside stock and `torch.compile`.
 
 Inference is a bf16 model. Training is forward and backward under bf16 autocast. `fuse` and stock eager get the model as
-its library ships it, and `torch.compile` gets it channels-last. Device time is the sum of the kernels' times, which is
-what a CUDA graph would take. Tuning and compiling take minutes a model.
+its library ships it, and `torch.compile` gets it channels-last. All but stock eager have `cudnn.benchmark` on.
+Device time is the sum of the kernels' times, which is what a CUDA graph would take.
+Tuning and compiling take minutes a model.
 """
 
 from __future__ import annotations
@@ -64,12 +65,12 @@ def kernel_times(step: Step, repeats: int = 3) -> dict[str, float]:
     return dict(sorted(times.items(), key=lambda pair: -pair[1]))
 
 
-def measure(name: str, way: str, kernels_shown: int) -> Times:
-    torch.backends.cudnn.benchmark = True
+def measure(name: str, way: str, kernels_shown: int, budget: float | None) -> Times:
+    torch.backends.cudnn.benchmark = way != "stock"
     step, _ = make_step(name, way)
-    turns.first_step(step, way)
+    turns.first_step(step, way, budget=budget)
     with turns.alone():
-        wall = wall_ms(step, 3)
+        wall = wall_ms(step, 5)
         torch.cuda.reset_peak_memory_stats()
         kernels = kernel_times(step)  # last, since the profiler leaves every later launch slower
         for kernel, ms in list(kernels.items())[:kernels_shown]:
@@ -83,24 +84,25 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:3])
     parser.add_argument("--kernels", type=int, default=0, help="list this many of each step's longest kernels")
+    parser.add_argument("--budget", type=float, help="the most seconds of tuning for each model")
     turns.add_jobs_option(parser)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     results: dict[str, dict[str, Times]] = {name: {} for name in arguments.models}
-    jobs = [(name, way, arguments.kernels) for name in results for way in arguments.ways]
-    for (name, way, _), times in zip(jobs, turns.side_by_side(measure, jobs, arguments.jobs), strict=True):
+    jobs = [(name, way, arguments.kernels, arguments.budget) for name in results for way in arguments.ways]
+    for (name, way, *_), times in zip(jobs, turns.side_by_side(measure, jobs, arguments.jobs), strict=True):
         if times:
             results[name][way] = times
             print(f"{name:18}{way:16}", *(f"{key} {value}" for key, value in times.items()), flush=True)
-            suite.save(arguments, "cuda", {"models": results})
+            suite.save(arguments, "cuda", {"tuning_budget_s": arguments.budget, "models": results})
     rows = []
     for name, ways in results.items():
         for theirs in ("stock", "compiled-stock"):
             if {"fused", theirs} <= ways.keys():
                 rows.append((name, theirs, *(f"{ways[theirs][key] / ways['fused'][key]:.2f}x" for key in MEASURES)))
     print(table(("model", "fused over", *MEASURES), rows))
-    if failed := [f"{name} {way}" for name, way, _ in jobs if way not in results[name]]:
+    if failed := [f"{name} {way}" for name, way, *_ in jobs if way not in results[name]]:
         raise SystemExit(f"these failed: {', '.join(failed)}")
 
 

@@ -16,7 +16,7 @@ from ..graph.operators import BatchNorm, Concat, Conv, Graph, Node, Slice
 from ..graph.partition import partition
 from ..ops import functional
 from ..ops.region import Region
-from . import channel_idioms, idioms, layouts, marks, pixel_idioms, upsampling
+from . import channel_idioms, idioms, layouts, marks, pixel_idioms, projections, upsampling
 from .calls import CONVOLUTIONS, Call, Named, changed_in_place, cuts_channels, example, name_of, recognise, storages
 
 # These change an argument without saying so in their names.
@@ -105,6 +105,7 @@ def _rewrite(
         for node in graph.nodes:
             if module_of(node) is not None:
                 fold(node)
+    projections.join(graph, lambda node: module_of(node) is not None)
     given = storages(graph.find_nodes(op="placeholder"))
     for node in list(graph.nodes):
         is_ours = module_of(node) is not None

@@ -16,7 +16,7 @@ from ..graph.operators import Activation, Add, Concat, GroupNorm, MaxPool, Scale
 from ..graph.pixels import Extend, LayerScale, Modulate, PixelNorm
 from ..ops.layout import contiguous, merged, relaid, restrided
 from ..ops.region import Region
-from . import aliases, idioms
+from . import aliases, idioms, projections
 from .calls import Named, arguments, changed_in_place, example, name_of, recognise
 from .strides import RESHAPES, has_channels_inside, in_stock, order_of
 
@@ -117,7 +117,7 @@ def _sets_layout(user: fx.Node, value: fx.Node) -> bool:
         return False
     name = name_of(user)
     return (
-        user.target is _RELAID
+        user.target in (_RELAID, projections.TOGETHER)
         or name in ("linear", "layer_norm")
         or (name == "contiguous" and aliases.is_private(user))
     )

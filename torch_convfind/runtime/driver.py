@@ -71,6 +71,7 @@ class Gpu:
         self.context = int(_checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index)))))
         self.entry_points = [int(_checked(driver.cuGetProcAddress(name.encode(), 12000, 0))) for name in ENTRY_POINTS]
         self.current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, index)
+        self.encode = functools.lru_cache(maxsize=1024)(self._encode)  # at a new size, many layers ask for the same
 
     def _in_context(self, function: Any, *arguments: Any) -> Any:
         # Autograd's thread may have no context, and the current one may be another GPU's.
@@ -111,7 +112,7 @@ class Gpu:
             self._modules[source] = module, function
         return int(self._modules[source][1])
 
-    def encode(self, tensor: TensorMap) -> bytes:
+    def _encode(self, tensor: TensorMap) -> bytes:
         """The descriptor, for a placeholder address that the launcher replaces."""
         api, element = self._api, "TFLOAT32" if tensor.tf32 else _MAP_TYPES[tensor.dtype]
         operand = (
