@@ -18,6 +18,7 @@ from torch_convfind.graph import batching, hardware, rules
 from torch_convfind.graph.schedule import Schedule
 from torch_convfind.graph.steps import Convolve
 
+from .other_models import OTHERS
 from .real_models import MODELS, Workload
 
 
@@ -31,9 +32,11 @@ class _Traced(Exception):
 
 
 def workload(name: str, small: bool = False) -> Workload:
-    """One of `MODELS`, or a torchvision classifier in training at batch 128."""
+    """One of `MODELS` or `OTHERS`, or a torchvision classifier in training at batch 128."""
     if name in MODELS:
         return MODELS[name](small)
+    if name in OTHERS:
+        return OTHERS[name]()
     import torchvision
 
     model, images = torchvision.models.get_model(name), torch.empty((2, 3, 64, 64) if small else (128, 3, 224, 224))

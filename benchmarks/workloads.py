@@ -15,6 +15,7 @@ import torch_convfind as cf
 from torch_convfind.dispatch.reporting import table
 
 from . import suite, turns
+from .other_models import OTHERS
 from .real_models import MODELS
 from .steps import Step, Times, wall_ms
 
@@ -29,7 +30,7 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 def make_step(name: str, way: str) -> tuple[Step, nn.Module]:
     torch.manual_seed(0)
-    model, inputs, call = MODELS[name](False)
+    model, inputs, call = OTHERS[name]() if name in OTHERS else MODELS[name](False)
     dtype = torch.float32 if model.training else torch.bfloat16
     model.to("cuda", dtype)
     inputs = tuple(one.to("cuda", dtype if one.is_floating_point() else None) for one in inputs)
@@ -81,7 +82,7 @@ def measure(name: str, way: str, kernels_shown: int, budget: float | None) -> Ti
 
 def main() -> None:
     parser = suite.parser(__doc__, "workloads")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, *OTHERS], default=list(MODELS))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:3])
     parser.add_argument("--kernels", type=int, default=0, help="list this many of each step's longest kernels")
     parser.add_argument("--budget", type=float, help="the most seconds of tuning for each model")
