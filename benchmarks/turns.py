@@ -27,6 +27,7 @@ from torch_convfind.search import rank
 
 _MOST_TUNING = 5  # models whose activations fit on a large card together
 _held: dict[str, IO[str]] = {}
+_waits: list[Callable[[], object]] = []  # for when the compiler is done
 
 
 def _open(name: str) -> IO[str]:
@@ -87,16 +88,25 @@ def _room_to_tune() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tuning(**options: Any) -> Iterator[None]:
-    """`cf.tuning`, in which Find has the card to itself while it times."""
+def _taking_turns() -> Iterator[None]:
+    """Find has the card to itself while it times."""
     turns = {name: card(name == "_check")(getattr(rank, name)) for name in ("probe", "_check", "_time")}
-    with _room_to_tune(), _holding("tuning", shared=True), mock.patch.multiple(rank, **turns), cf.tuning(**options):
+    with _room_to_tune(), _holding("tuning", shared=True), mock.patch.multiple(rank, **turns):
         yield
 
 
-def _take_from_tuning() -> None:
-    _take("tuning")  # a model also runs between its Finds
-    _take("card")
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """cuDNN and Inductor time kernels during a first step, and a model that is being tuned runs between its Finds."""
+    with _holding("tuning"), card():
+        yield
+        torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def tuning(**options: Any) -> Iterator[None]:
+    with _taking_turns(), cf.tuning(**options):
+        yield
 
 
 def _compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -104,30 +114,24 @@ def _compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
 
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         compiled = compile_fx(graph, inputs)
-    _take_from_tuning()
+    while _waits:
+        _waits.pop()()
     return compiled
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Its first call compiles both passes, and then waits for the card: cuDNN and Inductor time kernels as they run."""
+    """In `first_step`, it compiles both passes before it waits for its turn."""
     return torch.compile(function, backend=_compile_then_wait, fullgraph=True, dynamic=False)
 
 
 def first_step(step: Callable[[], Any], way: str, **options: Any) -> None:
     """Tunes or compiles, as the name of the way says, without disturbing what other processes time."""
-    if way in ("fused", "patched"):
-        with tuning(**options):
-            step()
-        return
-    if not way.startswith("compiled"):
-        _take_from_tuning()
-    try:
-        with contextlib.nullcontext() if way.endswith("stock") else cf.tuning(**options):
-            step()
-        torch.cuda.empty_cache()
-    finally:
-        _release("card")
-        _release("tuning")
+    is_stock = way.endswith("stock")
+    with contextlib.ExitStack() as turn, contextlib.nullcontext() if is_stock else cf.tuning(**options):
+        _waits.append(lambda: turn.enter_context(_undisturbed() if is_stock else _taking_turns()))
+        if not way.startswith("compiled"):
+            _waits.pop()()
+        step()
 
 
 @contextlib.contextmanager
