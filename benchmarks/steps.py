@@ -107,10 +107,10 @@ def python_calls(step: Step) -> int:
 
 def measure(step: Step, is_ours: bool) -> Times:
     gc.collect()  # earlier models must not count toward the peak
+    plain_ms = wall_ms(step, 3 if DEVICE == "cpu" else 10)
     calls = {"python_calls": python_calls(step)} if is_ours else {}
     if DEVICE == "cpu":
-        return {"ms": round(wall_ms(step, 3), 3), **calls}
-    plain_ms = wall_ms(step, 10)
+        return {"ms": round(plain_ms, 3), **calls}
     torch.cuda.reset_peak_memory_stats()
     step()
     peak = torch.cuda.max_memory_allocated()
