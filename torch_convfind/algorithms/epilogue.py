@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..core.epilogue import ACTIVATIONS, Blend, activation_of, find_op
+from ..core.epilogue import ACTIVATIONS, Blend, activation_of, differentiated, find_op
 from ..core.plan import Address, Constants, Float64, Params
 from ..core.problem import Problem
 
@@ -18,7 +18,8 @@ def activation_number(problem: Problem) -> int:
 
 def sums_channels(problem: Problem) -> bool:
     """Whether the kernel is to fill `PARTIAL_STATISTICS`."""
-    return problem.has("statistics") or problem.has("norm_gradient") or problem.is_per_sample
+    _, sums_gradient = differentiated(problem.epilogue) or (None, False)
+    return problem.has("statistics") or problem.has("norm_gradient") or problem.is_per_sample or sums_gradient
 
 
 def constants(problem: Problem) -> Constants:

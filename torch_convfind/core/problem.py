@@ -10,7 +10,22 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 
-from .epilogue import GATE, PER_SAMPLE, PROLOGUE_ACTIVATIONS, RELAYS, RELU, Op, Ops, find_op, quantize, validate_ops
+from .epilogue import (
+    GATE,
+    PER_SAMPLE,
+    PIXELWISE,
+    PROLOGUE_ACTIVATIONS,
+    RELAYS,
+    RELU,
+    Op,
+    Ops,
+    Pixelwise,
+    Stream,
+    differentiated,
+    find_op,
+    quantize,
+    validate_ops,
+)
 from .fp8 import CHANNELS, E4M3
 from .view import View
 
@@ -20,6 +35,7 @@ DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
 OUTPUT_OF: dict[Direction, str] = {"fwd": "y", "bwd_data": "x", "bwd_weights": "w"}
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"}
 VECTOR_BYTES = 16
+MOST_PIXEL_CHANNELS = 4096
 
 
 def tf32_forbidden() -> bool:
@@ -79,6 +95,28 @@ class Operand(NamedTuple):
     dtype: torch.dtype
 
 
+class Frames(NamedTuple):
+    """The frames of a volume `x` that the buffer `x` does not hold.
+
+    Either it begins with frames of `zeros`, and then with a channels-last volume of its own, `earlier`. Or copies of
+    the first and last frames come `before` and `after` the others.
+    """
+
+    zeros: int = 0
+    earlier: int = 0
+    before: int = 0
+    after: int = 0
+
+    @property
+    def are_copies(self) -> bool:
+        return bool(self.before or self.after)
+
+    def __str__(self) -> str:
+        if self.are_copies:
+            return f"replicate({self.before},{self.after})"
+        return ",".join(f"{name}({count})" for name, count in (("pad", self.zeros), ("cat", self.earlier)) if count)
+
+
 SCALE = Operand(View.dense((1,)), torch.float32)
 
 
@@ -103,7 +141,7 @@ class Problem:
     that it runs with `cudnn.benchmark` on.
 
     With `fp8`, the image that is read and the weight are stored as core/fp8.py says, with an `image_scale` and a
-    `weight_scales` for each output channel. All else is of `dtype`.
+    `weight_scales` for each output channel. All else is of `dtype`. With `frames`, `x` is given in parts.
     """
 
     direction: Direction
@@ -119,6 +157,7 @@ class Problem:
     tf32: bool = False
     benchmark: bool = False
     fp8: bool = False
+    frames: Frames | None = None
 
     def __post_init__(self) -> None:
         if self.direction not in DIRECTIONS:
@@ -143,6 +182,37 @@ class Problem:
             self._validate_per_sample()
         if self.fp8 or self.has("quantize"):
             self._validate_fp8()
+        if self.is_pixelwise:
+            self._validate_pixelwise()
+        if self.frames:
+            self._validate_frames(self.frames)
+
+    @property
+    def _is_16_bit_on_gpu(self) -> bool:
+        return self.device == "cuda" and self.dtype.itemsize == 2 and self.aligned and not self.fp8
+
+    def _validate_pixelwise(self) -> None:
+        view = self.output_view
+        if self.is_relay or not (self._is_16_bit_on_gpu and view.is_channels_last and view.shape[1] % 8 == 0):
+            raise ValueError(
+                f"{' and '.join(PIXELWISE)} need a 16-bit, aligned problem on a GPU, with no prologue, "
+                "and a channels-last output with a multiple of 8 channels"
+            )
+        if view.shape[1] > MOST_PIXEL_CHANNELS or view.numel // view.shape[1] > 1 << 30:
+            raise ValueError(f"{' and '.join(PIXELWISE)} take up to {MOST_PIXEL_CHANNELS} channels and 2^30 pixels")
+        if self.has("activation_gradient") and len(self.epilogue) > 1:
+            raise ValueError("activation_gradient goes with no other operation")
+
+    def _validate_frames(self, frames: Frames) -> None:
+        g = self.geometry
+        if not (self._is_16_bit_on_gpu and self.direction == "fwd" and self.rank == 3) or g.transposed or g.padding[0]:
+            raise ValueError("frames need a 16-bit, aligned 3-D forward problem on a GPU, with no padding along depth")
+        if self.is_relay or self.has("quantize") or not self.x.is_channels_last or self.x.shape[1] % 8:
+            raise ValueError("frames need a channels-last input with a multiple of 8 channels, and no mask or FP8")
+        if min(frames) < 0 or bool(frames.zeros or frames.earlier) == frames.are_copies:
+            raise ValueError("frames are either zeros and earlier ones, or copies of the edges")
+        if sum(frames) >= self.x.shape[2]:
+            raise ValueError(f"{sum(frames)} of the input's {self.x.shape[2]} frames leave none for the image")
 
     def _validate_fp8(self) -> None:
         if self.dtype is torch.float64 or self.is_relay or self.has("sample_sums"):
@@ -207,6 +277,7 @@ class Problem:
         tf32: bool | None = None,
         benchmark: bool | None = None,
         fp8: bool = False,
+        frames: Frames | None = None,
     ) -> Problem:
         """A problem on dense operands of the given shapes; by default on any GPU, and as torch's flags say."""
 
@@ -222,7 +293,7 @@ class Problem:
         benchmark = device == "cuda" and (cudnn_benchmarks() if benchmark is None else benchmark)
         if fp8 and channels_last:
             w = fp8_weight(weight, int(transposed != (direction == "bwd_data")))
-        return cls(direction, device, dtype, x, w, y, geometry, after, before, tf32=tf32, benchmark=benchmark, fp8=fp8)
+        return cls(direction, device, dtype, x, w, y, geometry, after, before, True, tf32, benchmark, fp8, frames)
 
     @property
     def rank(self) -> int:
@@ -267,6 +338,9 @@ class Problem:
         inputs = {name: Operand(view, dtype) for name, view in self.views.items() if name != self.output}
         if self.prologue:
             inputs = {"raw": inputs["x"], "w": inputs["w"]}
+        if frames := self.frames:
+            inputs["x"] = self._frames_of_x(self.x.shape[2] - sum(frames))
+            inputs |= {"earlier": self._frames_of_x(frames.earlier)} if frames.earlier else {}
         channels = View.dense(self.output_view.shape[1:2])
         if self.fp8:
             inputs |= {"image_scale": SCALE, "weight_scales": Operand(channels, torch.float32)}
@@ -282,6 +356,10 @@ class Problem:
             inputs["mask"] = _mask(self.x)
         if self.has("norm_gradient"):
             inputs |= {"raw": Operand(self.x, self.dtype), "coefficients": self._table(self.x, 4)}
+        if self.has("activation_gradient"):
+            inputs |= {"raw": Operand(self.output_view, self.dtype), "coefficients": self._table(self.output_view, 4)}
+        if pixelwise := Pixelwise.of(self.epilogue):
+            inputs |= self._pixelwise_inputs(pixelwise)
         if self.has("sample_sums"):
             image = self.output_view
             inputs |= {"raw": Operand(image, self.dtype), "coefficients": self._table(image, image.shape[0], 5)}
@@ -305,6 +383,12 @@ class Problem:
         if self.has("norm_gradient"):
             outputs["corrections"] = self._table(self.x, 2)
             outputs |= dict.fromkeys(("grad_gamma", "grad_beta"), self._table(self.x))
+        if (pixelwise := Pixelwise.of(self.epilogue)) and pixelwise.keeps:
+            stream = pixelwise.stream or Stream()
+            outputs["finished"] = Operand(self.output_view, self._dtype_or_fp32(stream.fp32_result))
+            outputs |= {"narrow": outputs[self.output]} if stream.narrow else {}
+        if (gradient := differentiated(self.epilogue)) and gradient[1]:
+            outputs["grad_beta"] = Operand(View.dense(self.output_view.shape[1:2]), self.dtype)
         if self.has("quantize"):
             outputs |= {self.quantized: Operand(self.output_view, E4M3), "scale": SCALE}
         return outputs
@@ -313,6 +397,22 @@ class Problem:
     def quantized(self) -> str:
         """The output to which `quantize` writes its values."""
         return "quantized" if quantize(keeps=True) in self.epilogue else self.output
+
+    def _dtype_or_fp32(self, fp32: bool) -> torch.dtype:
+        return torch.float32 if fp32 else self.dtype
+
+    def _pixelwise_inputs(self, op: Pixelwise) -> dict[str, Operand]:
+        image, channels = self.output_view, View.dense(self.output_view.shape[1:2])
+        given = {name: Operand(channels, self._dtype_or_fp32(op.fp32 and name != "bias")) for name in op.tables}
+        if op.stream:
+            given["residual"] = Operand(image, self._dtype_or_fp32(op.stream.fp32_residual))
+        if op.stream and op.stream.has_factors:
+            given["factors"] = Operand(View.dense(image.shape[:1]), self._dtype_or_fp32(op.stream.fp32_result))
+        return {f"pixel_{name}": operand for name, operand in given.items()}
+
+    def _frames_of_x(self, count: int) -> Operand:
+        n, c, _, *plane = self.x.shape
+        return Operand(View.dense((n, c, count, *plane), channels_last=True), self.dtype)
 
     def _table(self, image: View, *rows: int) -> Operand:
         return Operand(View.dense((*rows, image.shape[1])), torch.promote_types(self.dtype, torch.float32))
@@ -325,6 +425,10 @@ class Problem:
     @property
     def is_per_sample(self) -> bool:
         return any(op.kind in PER_SAMPLE for op in self.epilogue)
+
+    @property
+    def is_pixelwise(self) -> bool:
+        return any(op.kind in PIXELWISE for op in self.epilogue)
 
     def has(self, kind: str) -> bool:
         return bool(self.epilogue) and find_op(self.epilogue, kind) is not None
@@ -361,4 +465,5 @@ class Problem:
             *["benchmark"] * self.benchmark,
             self.device,
         ]
-        return " ".join(words + [f"{op}>" for op in self.prologue] + [f"+{op}" for op in self.epilogue])
+        before = (self.frames,) if self.frames else self.prologue
+        return " ".join(words + [f"{op}>" for op in before] + [f"+{op}" for op in self.epilogue])

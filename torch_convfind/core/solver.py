@@ -35,6 +35,12 @@ class Solver(ABC):
     per_sample: bool = False
     """If set, it is also offered `sample_statistics` and `sample_sums`. Otherwise a pass does those."""
 
+    pixelwise: bool = False
+    """If set, it is also offered `pixelwise` and `activation_gradient`. Otherwise a pass does those."""
+
+    joins: bool = False
+    """If set, it is also offered an input that is given as `frames`. Otherwise those are first copied into one."""
+
     fp8: bool = False
     """If set, it is also offered problems with `fp8` operands. No other solver sees them."""
 

@@ -85,7 +85,7 @@ def channels_last(x: Tensor) -> Tensor:
 class PixelNorm(Standalone, name="pixel_norm"):
     """`activation(norm(x) * scale * gamma + beta)` as `dtype`, where gamma and beta hold one value a channel."""
 
-    norm: str  # one of `pixelnorm.NORMS`
+    norm: str  # one of `PIXEL_NORMS`
     eps: float
     dtype: torch.dtype
     turns: bool = False  # the result is channels-last, and not laid out as the input

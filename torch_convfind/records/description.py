@@ -9,7 +9,7 @@ import math
 from typing import Any, NamedTuple, TypeAlias
 
 from ..core.epilogue import Op, Ops
-from ..core.problem import DTYPE_NAMES, Geometry, Problem
+from ..core.problem import DTYPE_NAMES, Frames, Geometry, Problem
 from ..core.view import View
 
 Description: TypeAlias = dict[str, Any]
@@ -35,6 +35,7 @@ def describe_problem(problem: Problem) -> Description:
             for name in ("prologue", "epilogue")
         },
         **{name: getattr(problem, name) for name in _FLAGS},
+        "frames": list(problem.frames or ()),
     }
     usual = _usual(problem.rank)
     return {name: value for name, value in facts.items() if value != usual.get(name)}
@@ -43,7 +44,7 @@ def describe_problem(problem: Problem) -> Description:
 def _usual(rank: int) -> Description:
     ones, zeros = [1] * rank, [0] * rank
     geometry = {"stride": ones, "padding": zeros, "dilation": ones, "output_padding": zeros}
-    return {**geometry, "transposed": False, "groups": 1, "prologue": [], "epilogue": [], **_FLAGS}
+    return {**geometry, "transposed": False, "groups": 1, "prologue": [], "epilogue": [], "frames": [], **_FLAGS}
 
 
 def parse_problem(description: Any) -> Problem:
@@ -69,6 +70,10 @@ def parse_problem(description: Any) -> Problem:
     x_view, w_view, y_view = _views((x, w, geometry.output_shape(x, w)), facts["layouts"])
     rest: dict[str, Any] = {name: _ops(facts[name]) for name in ("prologue", "epilogue")}
     rest |= {name: facts[name] for name in _FLAGS}
+    if frames := _sizes(facts, "frames"):
+        if len(frames) != len(Frames._fields):
+            raise ValueError(f"frames must count {', '.join(Frames._fields)}")
+        rest["frames"] = Frames(*frames)
     return Problem(
         facts["direction"], facts["device"], _DTYPES[facts["dtype"]], x_view, w_view, y_view, geometry, **rest
     )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from ..core.epilogue import ACTIVATIONS, Blend, activation_of, unpacked
+from ..core.epilogue import ACTIVATIONS, Blend, Pixelwise, activation_of, differentiated, unpacked
 from ..core.problem import Problem
 from ..core.view import View
 from .deadline import seconds_until
@@ -21,6 +21,23 @@ Box = tuple[slice, ...]
 _EXACT_ACTIVATIONS = ACTIVATIONS | {
     "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
     "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
+}
+
+
+def _gelu_tanh_slope(z: torch.Tensor) -> torch.Tensor:
+    tanh = ((k := math.sqrt(2 / math.pi)) * (z + 0.044715 * z**3)).tanh()
+    return (1 + tanh + z * (1 - tanh**2) * k * (1 + 3 * 0.044715 * z**2)) / 2
+
+
+# Of the value before the activation, and its arguments. Corners go as in torch.
+SLOPES: dict[str, Callable[..., torch.Tensor | int]] = {
+    "identity": lambda z: 1,
+    "relu": lambda z: z > 0,
+    "clamp": lambda z, low, high: (z > low) & (z < high),
+    "leaky_relu": lambda z, leak: torch.where(z > 0, 1, leak),
+    "gelu": lambda z: (1 + (z / math.sqrt(2)).erf()) / 2 + z * (-z * z / 2).exp() / math.sqrt(2 * math.pi),
+    "gelu_tanh": _gelu_tanh_slope,
+    "silu": lambda z: z.sigmoid() * (1 + z * (-z).sigmoid()),
 }
 
 
@@ -109,6 +126,54 @@ def _epilogue(
             yield (sums := _EXACT_ACTIVATIONS[kind](sums, *args))
         elif kind == "residual":
             yield (sums := blend.sum(sums, inputs["residual"][box].movedim(1, -1).double()))
+        elif kind == "activation_gradient" and (gradient := differentiated(problem.epilogue)):
+            (scale, shift, *_), (name, arguments) = inputs["coefficients"].double(), gradient[0]
+            yield (sums := sums * SLOPES[name]((inputs["raw"][box].movedim(1, -1) * scale + shift).float(), *arguments))
+
+
+def pixelwise(
+    op: Pixelwise, values: torch.Tensor, inputs: Mapping[str, torch.Tensor], box: Box
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Of a box in float64, channels last: the result, that before its activation, and how much errors have grown."""
+    values = values + inputs.get("pixel_bias", 0)
+    values = values - values.mean(-1, keepdim=True) if op.norm == "layer_norm" else values
+    gain = op.scale * inputs.get("pixel_gamma", values.new_ones(())).double()
+    if op.norm == "normalize":
+        gain = gain / torch.linalg.vector_norm(values, dim=-1, keepdim=True).clamp(min=op.eps)
+    elif op.norm:
+        gain = gain / (values.square().mean(-1, keepdim=True) + op.eps).sqrt()
+    values = values * gain + inputs.get("pixel_beta", 0)
+    if "pixel_factors" in inputs:
+        factors = inputs["pixel_factors"][box[0]].view(-1, *[1] * (values.dim() - 1))
+        values, gain = values * factors, gain * factors
+    if op.stream:
+        values = values + inputs["pixel_residual"][box].movedim(1, -1)
+    return _EXACT_ACTIVATIONS[op.activation.kind](values, *op.activation.args), values, gain.abs()
+
+
+def _finished(
+    problem: Problem, sums: torch.Tensor, inputs: Mapping[str, torch.Tensor], box: Box
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A box of the output, with its share of the squares for `Reference.rms`, and its peak."""
+    steps = list(_epilogue(problem, sums, inputs, box))
+    values = steps[-1]
+    for kind, args in () if Blend.of(problem.epilogue).late else problem.epilogue:
+        values = _EXACT_ACTIVATIONS[kind](values, *args) if kind in ACTIVATIONS else values
+    if (op := Pixelwise.of(problem.epilogue)) and not op.keeps:
+        result, before, gain = pixelwise(op, values, inputs, box)
+        values, steps = result, [*(step * gain for step in (*steps, values)), before]
+    peak = torch.stack([torch.linalg.vector_norm(step, torch.inf) for step in steps]).max()
+    return values, torch.linalg.vector_norm(steps[-1]) ** 2, peak
+
+
+def _joined(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if not (frames := problem.frames):
+        return {}
+    x = inputs["x"]
+    first = [inputs["earlier"]] if frames.earlier else [x[:, :, :1]] * frames.before
+    return {
+        "x": torch.cat([*[torch.zeros_like(x[:, :, :1])] * frames.zeros, *first, x, *[x[:, :, -1:]] * frames.after], 2)
+    }
 
 
 def filled(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -124,7 +189,7 @@ def filled(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> dict[str, to
 
 def reference(problem: Problem, inputs: Mapping[str, torch.Tensor], deadline: float = math.inf) -> Reference:
     """The output, before any `quantize`. For 16-bit problems it is float32, whose rounding is far below the check's."""
-    inputs = {**inputs, **filled(problem, inputs)}
+    inputs = {**inputs, **filled(problem, inputs), **_joined(problem, inputs)}
     groups, like = problem.geometry.groups, next(iter(inputs.values()))
     wide, narrow = ("y", "x") if problem.geometry.transposed else ("x", "y")
     unknown = {wide: "wide", narrow: "narrow", "w": "w"}[problem.output]
@@ -158,12 +223,8 @@ def reference(problem: Problem, inputs: Mapping[str, torch.Tensor], deadline: fl
         )
         if unknown == "w":
             continue
-        for step in _epilogue(problem, images[problem.output].flatten(-2), inputs, box):
-            peak = torch.maximum(peak, torch.linalg.vector_norm(step, torch.inf))
-        squares += torch.linalg.vector_norm(step) ** 2
-        for kind, args in () if Blend.of(problem.epilogue).late else problem.epilogue:
-            step = _EXACT_ACTIVATIONS[kind](step, *args) if kind in ACTIVATIONS else step
-        values[box] = step.movedim(-1, 1)
+        finished, own_squares, own_peak = _finished(problem, images[problem.output].flatten(-2), inputs, box)
+        values[box], squares, peak = finished.movedim(-1, 1), squares + own_squares, torch.maximum(peak, own_peak)
     if problem.has("gate"):
         values.masked_fill_(~unpacked(inputs["mask"], problem.output_view), 0)
     if unknown == "w":

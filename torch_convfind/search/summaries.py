@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from ..core import fp8
-from ..core.epilogue import norm_activation, unpacked
+from ..core.epilogue import Pixelwise, norm_activation, unpacked
 from ..core.problem import Problem
-from .reference import chunks
-
-# Of the value before the activation, and its arguments. Corners go as in torch.
-_SLOPES: dict[str, Callable[..., Tensor | int]] = {
-    "identity": lambda z: 1,
-    "relu": lambda z: z > 0,
-    "clamp": lambda z, low, high: (z > low) & (z < high),
-    "leaky_relu": lambda z, leak: torch.where(z > 0, 1, leak),
-    "silu": lambda z: z.sigmoid() * (1 + z * (-z).sigmoid()),
-}
+from .reference import SLOPES, chunks, pixelwise
 
 
 def fault(problem: Problem, inputs: Mapping[str, Tensor], output: Tensor, *others: Tensor) -> str | None:
@@ -32,7 +23,14 @@ def fault(problem: Problem, inputs: Mapping[str, Tensor], output: Tensor, *other
         values, scale = fp8.quantized_image(output, inputs["expected_scale"])
         agrees = torch.equal(others[1], scale) and torch.equal(others[0].float(), values.float())
         return None if agrees else "the FP8 copy is not that of the output"
-    if problem.has("statistics"):
+    if op := Pixelwise.of(problem.epilogue):
+        what, holds = (
+            "finished values",
+            torch.stack([_finished_holds(op, inputs, output, one) for one in others]).all(0),
+        )
+    elif problem.has("activation_gradient"):
+        what, holds = "sums", _sums_hold(output, *others)
+    elif problem.has("statistics"):
         what, holds = "statistics", _statistics_hold(output, *others)
     elif problem.has("sample_statistics"):
         each = [_statistics_hold(sample, own) for sample, own in zip(output.split(1), others[0], strict=True)]
@@ -52,6 +50,28 @@ def scale_fault(scale: float, peak: float, allowed: float) -> str | None:
     return None if fits and math.frexp(scale)[0] == 0.5 else f"the scale {scale:g} does not fit a peak of {peak:g}"
 
 
+def _finished_holds(op: Pixelwise, inputs: Mapping[str, Tensor], output: Tensor, finished: Tensor) -> Tensor:
+    """To one rounding, and the error of arithmetic in float32."""
+    holds, eps = [], torch.finfo(finished.dtype).eps
+    for box in chunks(output.shape, output.device):
+        values, given = (image[box].movedim(1, -1).double() for image in (output, finished))
+        expected, before, gain = pixelwise(op, values, inputs, box)
+        largest = values.abs().amax(-1, keepdim=True) + 1
+        allowed = eps / 2 * expected.abs() + 4e-6 * (1 + before.abs() + largest * gain)
+        holds.append(((given - expected).abs() <= allowed).flatten(0, -2).all(0))
+    return torch.stack(holds).all(0)
+
+
+def _sums_hold(output: Tensor, sums: Tensor) -> Tensor:
+    """Their terms may have been rounded or not, and they may overflow."""
+    axes, eps = (0, *range(2, output.dim())), torch.finfo(output.dtype).eps
+    parts = [output[box] for box in chunks(output.shape, output.device)]
+    expected = torch.stack([chunk.sum(axes, dtype=torch.float64) for chunk in parts]).sum(0)
+    squares = torch.stack([chunk.double().square().sum(axes) for chunk in parts]).sum(0)
+    allowed = 2 * eps * squares.sqrt() + 1e-6
+    return (sums >= (expected - allowed).to(sums.dtype)) & (sums <= (expected + allowed).to(sums.dtype))
+
+
 def _statistics_hold(output: Tensor, statistics: Tensor) -> Tensor:
     axes, count = (0, *range(2, output.dim())), output.numel() // output.shape[1]
     parts = [output[box] for box in chunks(output.shape, output.device)]
@@ -68,7 +88,7 @@ def _gradient_sums(problem: Problem, output: Tensor, image: Tensor, coefficients
     sums, squares = scale.new_zeros(2, 2, len(scale))
     for box in chunks(output.shape, output.device):
         grad, raw = (tensor[box].movedim(1, -1).flatten(0, -2).double() for tensor in (output, image))
-        slopes = _SLOPES[kind]((raw * scale + shift).float(), *args)
+        slopes = SLOPES[kind]((raw * scale + shift).float(), *args)
         for place, terms in enumerate((grad, grad * (raw - mean))):
             sums[place] += (terms * slopes).sum(0)
             squares[place] += terms.square().sum(0)

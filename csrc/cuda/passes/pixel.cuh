@@ -11,7 +11,7 @@
 
 namespace convfind {
 
-// In the order of NORMS and MODES in passes/pixelnorm.py.
+// In the order of PIXEL_NORMS in core/epilogue.py, and of MODES in passes/pixelnorm.py.
 enum PixelNorm { NO_NORM, LAYER_NORM, RMS_NORM, UNIT_NORM };
 enum PadMode { ZEROS, REPLICATE, REFLECT };
 

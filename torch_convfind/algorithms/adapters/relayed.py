@@ -1,4 +1,4 @@
-"""Gives every solver a prologue, relays, sums over samples and FP8 output as passes, with which kernels compete."""
+"""Gives every solver the operations that few kernels have as passes, with which those kernels compete."""
 
 from __future__ import annotations
 
@@ -7,21 +7,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...core.device import Device
-from ...core.epilogue import PER_SAMPLE, RELAYS
+from ...core.epilogue import PER_SAMPLE, PIXELWISE, RELAYS
 from ...core.plan import Plan
 from ...core.problem import Operand, Problem
 from ...core.solver import Config, Solver
-from .. import per_sample, prologue, relay
+from .. import per_sample, pixelwise, prologue, relay
 from ..passes import quantize
 from . import rank, transposed
 from .adapted import Adapted
+from .joined import Joined, whole
 from .sliced import Sliced, on_copies
 
 _IN_KERNEL = "relay"  # the config's entry that says so
 
 
 def without_relay(problem: Problem) -> Problem:
-    rest = tuple(op for op in problem.epilogue if op.kind not in (*RELAYS, *PER_SAMPLE, "quantize"))
+    rest = tuple(op for op in problem.epilogue if op.kind not in (*RELAYS, *PER_SAMPLE, *PIXELWISE, "quantize"))
     return replace(problem, prologue=(), epilogue=rest)
 
 
@@ -29,7 +30,8 @@ class Relayed(Solver):
     def __init__(self, solver: Solver, problem: Problem) -> None:
         self._solver, bare = solver, solver.solver if isinstance(solver, Adapted) else solver
         self._whole = bare if bare.relays and problem.is_relay else None
-        if (problem.is_per_sample and bare.per_sample) or (problem.has("quantize") and bare.quantizes):
+        has_kernel = (problem.is_per_sample and bare.per_sample) or (problem.is_pixelwise and bare.pixelwise)
+        if has_kernel or (problem.has("quantize") and bare.quantizes):
             self._whole = Adapted(bare, (rank.forms, transposed.forms))
         self.name, self.version = solver.name, solver.version
         self.shortlist = solver.shortlist * (2 if self._whole else 1)
@@ -56,7 +58,8 @@ class Relayed(Solver):
             return prologue.separately(problem.prologue, problem.x, problem.dtype, device) + plan
         if problem.has("quantize"):
             return _then_quantized(plan, problem, device)
-        return plan + (per_sample if problem.is_per_sample else relay).separately(problem, device)
+        passes = per_sample if problem.is_per_sample else pixelwise if problem.is_pixelwise else relay
+        return plan + passes.separately(problem, device)
 
 
 def _then_quantized(plan: Plan, problem: Problem, device: Device) -> Plan:
@@ -67,7 +70,10 @@ def _then_quantized(plan: Plan, problem: Problem, device: Device) -> Plan:
 
 
 def for_problem(solver: Solver, problem: Problem) -> Solver:
+    if problem.frames and not isinstance(solver, Joined):
+        bare = solver.solver if isinstance(solver, Adapted) else solver
+        return Joined(for_problem(solver, whole(problem)), for_problem(bare, whole(problem)) if bare.joins else None)
     if problem.output_view.is_slice and not solver.slices:
         return Sliced(solver)
-    is_relayed = problem.is_relay or problem.is_per_sample or problem.has("quantize")
+    is_relayed = problem.is_relay or problem.is_per_sample or problem.is_pixelwise or problem.has("quantize")
     return Relayed(solver, problem) if is_relayed and not isinstance(solver, Relayed) else solver

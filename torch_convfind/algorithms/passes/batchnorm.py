@@ -111,6 +111,11 @@ def gradient_totals(tail: Tail, device: Device, partial: str, parts: int) -> Pla
     return _totals(tail, Walk.over(tail.view, tail, device, REDUCING), (partial, parts), **wanted)
 
 
+def bias_totals(tail: Tail, device: Device, partial: str, parts: int) -> Plan:
+    """As `gradient_totals`, without a norm."""
+    return _totals(tail, Walk.over(tail.view, tail, device, REDUCING), (partial, parts), grad_beta=Address("grad_beta"))
+
+
 def input_gradient(tail: Tail, device: Device, from_g: bool) -> Step:
     adds = "addend" in tail.operands
     tail = replace(tail, pitches=tail.pitches._replace(grad=0)) if from_g else tail

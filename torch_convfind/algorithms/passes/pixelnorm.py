@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ...core.device import Device
-from ...core.epilogue import ACTIVATIONS, Op
+from ...core.epilogue import ACTIVATIONS, PIXEL_NORMS, Op
 from ...core.plan import Address, Constants, Float64, Kernel, Launch, NativeCall, Params, Plan, ceil_div
 from ...core.problem import DTYPE_NAMES, VECTOR_BYTES, Operand
 from ...core.view import View
@@ -19,7 +19,6 @@ from .tail import IDENTITY
 from .transpose import transpose
 from .walk import MOST_ROWS, THREADS
 
-NORMS = (None, "layer_norm", "rms_norm", "normalize")
 MODES = ("constant", "replicate", "reflect")
 LEARNED = ("gamma", "beta", "bias")
 MODULATING = ("multiplier", "addend")
@@ -140,7 +139,7 @@ def _constants(tail: PixelTail) -> Constants:
     return {
         "OutT": tail.out_dtype,
         "TableT": tail.table_dtype,
-        "NORM": NORMS.index(tail.norm),
+        "NORM": PIXEL_NORMS.index(tail.norm),
         "ACTIVATION": list(ACTIVATIONS).index(tail.activation.kind),
         **{f"HAS_{name.upper()}": name in tail.operands for name in (*LEARNED, "factors")},
         "MODULATED": tail.spread is not None,
@@ -150,7 +149,7 @@ def _constants(tail: PixelTail) -> Constants:
 def _on_cpu(template: str, tail: PixelTail, params: Params, placed: bool = False) -> Plan:
     types = ("dtype", "out_dtype", "table_dtype", "residual_dtype")
     options = {name: list(DTYPE_NAMES).index(getattr(tail, name)) for name in types}
-    options |= {"norm": NORMS.index(tail.norm), "activation": list(ACTIVATIONS).index(tail.activation.kind)}
+    options |= {"norm": PIXEL_NORMS.index(tail.norm), "activation": list(ACTIVATIONS).index(tail.activation.kind)}
     name = f"{template}_{DTYPE_NAMES[tail.sum_dtype]}"
     return Plan((NativeCall(name, {"shared": params, "options": options | {"placed": int(placed)}}),))
 
