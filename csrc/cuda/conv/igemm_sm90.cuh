@@ -13,6 +13,8 @@
 // With SPLIT, for problems too small to fill the chip, blockIdx.y cuts the sum up and passes/reduce.cuh finishes it.
 // With SPREAD, for the same problems, blockIdx.y is the phase.
 // With PER_SAMPLE, for the sums of a GroupNorm, blockIdx.z is the sample and no tile spans two.
+// With JOINS, for causal video layers, each output plane counts as a sample. So a load reads one plane, which may lie
+// among the earlier frames that are the second of the SOURCES, or be zeros or a copy of an edge.
 // With a prologue, which needs POINTWISE, the consumers rewrite each stage's pixels before they multiply them.
 // With FP8, each 16-bit channel of the source and the filter is a pair of E4M3 ones, and the filter is always K-major.
 // The tensor cores then keep about 13 bits of a sum, so a very long one moves to fp32 every PARTIAL_STEPS steps.
@@ -65,11 +67,11 @@ struct IgemmSm90 {
     u8 index;
   };
   struct Params {
-    TensorMap source, filter;
+    TensorMap sources[Config::SOURCES], filter;
     typename Output::Params output;
     PrologueParams prologue;
     int chunks;  // of RUN source channels
-    int source_depth, phase_count;
+    int source_depth, zero_frames, frames_before, phase_count;
     Phase phases[64];
     Tap taps[128];
   };
@@ -79,7 +81,7 @@ struct IgemmSm90 {
     const int warp = warp_index();
     const Stages ring{shared + BARRIERS_AT};
     if (threadIdx.x == 0) {
-      prefetch_map(p.source), prefetch_map(p.filter);
+      prefetch_map(p.sources[0]), prefetch_map(p.filter);
       ring.initialise(4 * SHARERS);
       fence_async_proxy();
     }
@@ -137,6 +139,20 @@ struct IgemmSm90 {
     }
   }
 
+  static DEVICE void load_source(const Params& p, u32 to, u32 full, int channel, u32 pixel, Place corner, Tap tap) {
+    const TensorMap* map = p.sources;
+    if constexpr (Config::JOINS) {
+      const int plane = corner.d + tap.dd - p.zero_frames, own = plane - p.frames_before;
+      const bool is_earlier = Config::SOURCES > 1 && own < 0;
+      corner.d = plane < 0 ? -1 : is_earlier ? plane : max(0, min(own, p.source_depth - 1));
+      map += is_earlier, tap.dd = 0;
+    }
+    if constexpr (Config::POINTWISE)
+      load_box(to, *map, full, channel, pixel);
+    else
+      p.output.walk.load(to, *map, full, channel, corner, tap.dd, tap.dh, tap.dw);
+  }
+
   static DEVICE void produce(const Params& p, u32 shared, Stages ring) {
     const auto& grid = p.output.grid;
     const auto& walk = p.output.walk;
@@ -152,10 +168,7 @@ struct IgemmSm90 {
           const int channel = left.chunk * RUN;
           const u32 full = ring.fill(LOADED_BYTES + (with_filter ? FILTER_BYTES : 0));
           const u32 source = shared + ring.stage * STAGE_BYTES, filter = RESIDENT ? resident : source + SOURCE_BYTES;
-          if constexpr (Config::POINTWISE)
-            load_box(source, p.source, full, channel, pixel);
-          else
-            walk.load(source, p.source, full, channel, corner, tap.dd, tap.dh, tap.dw);
+          load_source(p, source, full, channel, pixel, corner, tap);
           if (with_filter) {
             UNROLLED (int s = 0; s < REUSE; ++s)
               load_filter(p, filter + s * TAP_BYTES, full, tap.index + (FORWARD ? s : -s), channel, column);

@@ -5,6 +5,8 @@
 // buffers while the tile is multiplied.
 // With a bias, BatchNorm, FP8 operands or sums over pixels, the plan keeps each block to one run of output channels.
 // With QUANTIZES, the staged piece is also converted to FP8, and unless it KEEPS both types, stored only so.
+// With PIXELWISE, a norm or an activation works IN_REGISTERS, and its result is staged in turn.
+// With HAS_SLOPE, what forward gave an activation comes as a residual would, and the sums are multiplied by its slope.
 #pragma once
 
 #include "common/bits.cuh"
@@ -12,6 +14,7 @@
 #include "common/fp8.cuh"
 #include "common/pipeline_sm90.cuh"
 #include "common/welford.cuh"
+#include "conv/igemm_sm90_pixelwise.cuh"
 #include "conv/igemm_sm90_relay.cuh"
 #include "conv/igemm_sm90_walk.cuh"
 
@@ -31,12 +34,21 @@ class IgemmOutput {
   static constexpr int AFFINE_AT = WARPS * BUFFERS * PIECE_BYTES, CONSUMER_BARRIER = 3;
   static constexpr int SAMPLE_ROWS = 5;  // of a GroupNorm's coefficients
   static constexpr bool SCATTER = Config::SCATTER, HAS_GATE = Config::HAS_GATE, WRITES_MASK = Config::WRITES_MASK,
-                        NORM_GRADIENT = Config::HAS_NORM_GRADIENT, HAS_SUMS = Fused::HAS_STATISTICS || NORM_GRADIENT;
-  static constexpr bool QUANTIZES = Config::QUANTIZES, STORES = !QUANTIZES || Config::KEEPS;
+                        NORM_GRADIENT = Config::HAS_NORM_GRADIENT;
+  static constexpr bool PIXELWISE = Config::PIXELWISE, WRITES_FINISHED = Config::WRITES_FINISHED,
+                        HAS_SLOPE = Config::HAS_SLOPE, SUMS_GRADIENT = Config::SUMS_GRADIENT;
+  static constexpr bool HAS_SUMS = Fused::HAS_STATISTICS || NORM_GRADIENT || SUMS_GRADIENT,
+                        HAS_AFFINE = Fused::HAS_AFFINE || HAS_SLOPE, LOADS = Fused::HAS_RESIDUAL || HAS_SLOPE;
+  static constexpr bool ADDS_STREAM = Config::ADDS_STREAM, IN_REGISTERS = PIXELWISE && !ADDS_STREAM;
+  static constexpr bool QUANTIZES = Config::QUANTIZES,
+                        STORES = ADDS_STREAM ? WRITES_FINISHED : !QUANTIZES || Config::KEEPS;
   using Sums = PieceSums<Config>;
   using Norm = NormGradient<Config>;
-  static constexpr int MOMENTS_AT = AFFINE_AT + COLUMNS * (Fused::HAS_AFFINE ? 8 : NORM_GRADIENT ? sizeof(Norm) : 0);
-  static_assert(!Fused::HAS_RESIDUAL || BUFFERS == ROW_BLOCKS * CHUNKS, "a residual needs a buffer for every piece");
+  using Stream = PieceStream<Config, COLUMNS>;
+  using Finish = Pixelwise<Config, COLUMNS>;
+  static constexpr int TABLES_AT = AFFINE_AT + COLUMNS * (HAS_AFFINE ? 8 : NORM_GRADIENT ? sizeof(Norm) : 0);
+  static constexpr int MOMENTS_AT = TABLES_AT + Finish::BYTES;
+  static_assert(!LOADS || BUFFERS == ROW_BLOCKS * CHUNKS, "a residual needs a buffer for every piece");
 
  public:
   static constexpr int BYTES = MOMENTS_AT + (HAS_SUMS ? WARPS * COLUMNS * 8 : 0);
@@ -59,6 +71,7 @@ class IgemmOutput {
     u32 stride_d, stride_h, stride_w;  // between the pixels of one phase
     EpilogueParams epilogue;
     RelayParams relay;
+    PixelwiseParams pixelwise;
   };
 
   DEVICE IgemmOutput(const Params& params, const Fp8Params& fp8, u8* shared, int warp)
@@ -67,15 +80,19 @@ class IgemmOutput {
     if constexpr (HAS_SUMS) {
       UNROLLED (int n = 0; n < CHUNKS; ++n) own_moments(n) = {};
     }
-    if constexpr (Fused::HAS_AFFINE || NORM_GRADIENT) {
+    if constexpr (HAS_AFFINE || NORM_GRADIENT || PIXELWISE) {
       RelayParams relay = p_.relay;
       relay.coefficients += Grid::sample() * SAMPLE_ROWS * p_.channels;
       for (u32 i = threadIdx.x; i < COLUMNS; i += 32 * WARPS) {
         const u32 channel = min(own_column() + i, p_.channels - 1);
         if constexpr (NORM_GRADIENT)
           reinterpret_cast<Norm*>(shared + AFFINE_AT)[i] = Norm::of(relay, channel, p_.channels);
-        else
+        else if constexpr (HAS_SLOPE)
+          reinterpret_cast<Affine<float>*>(shared + AFFINE_AT)[i] = {relay.coefficients[SCALE * p_.channels + channel],
+                                                                     relay.coefficients[SHIFT * p_.channels + channel]};
+        else if constexpr (HAS_AFFINE)
           reinterpret_cast<Affine<float>*>(shared + AFFINE_AT)[i] = Fused::channel(p_.epilogue, channel);
+        if constexpr (PIXELWISE) Finish::fill(p_.pixelwise, shared + TABLES_AT, i, channel);
         if constexpr (Config::FP8)
           reinterpret_cast<Affine<float>*>(shared + AFFINE_AT)[i].scale *= fp8.scales.of(channel);
       }
@@ -86,17 +103,14 @@ class IgemmOutput {
   // `pixel` is the first of this warpgroup's rows.
   DEVICE void begin_tile(u32 pixel, u32 column, Place phase) {
     pixel_ = pixel + warp_ % 4 * 16, column_ = column;
-    if constexpr (SCATTER || Fused::HAS_RESIDUAL || HAS_GATE || WRITES_MASK || NORM_GRADIENT || QUANTIZES) {
+    if constexpr (SCATTER || LOADS || HAS_GATE || WRITES_MASK || NORM_GRADIENT || QUANTIZES || WRITES_FINISHED ||
+                  ADDS_STREAM) {
       UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) offsets_[m] = offset_of(pixel_ + 64 * m + lane() % 16, phase);
     }
-    if constexpr (Fused::HAS_RESIDUAL) {
+    if constexpr (LOADS) {
       await_buffers<0>();
       UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
-        UNROLLED (int n = 0; n < CHUNKS; ++n)
-          for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
-            const T* from = static_cast<const T*>(p_.epilogue.residual) + (real ? offset : 0);
-            copy_async<16>(shared_address(buffer(m * CHUNKS + n)) + in_piece, from, real);
-          });
+        UNROLLED (int n = 0; n < CHUNKS; ++n) load(buffer(m * CHUNKS + n), m, n);
       commit_copies();
     }
     UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
@@ -107,46 +121,58 @@ class IgemmOutput {
   }
 
   // With `zero`, the sums are taken to be zero.
-  DEVICE void store_tile(const float (&sums)[ROW_BLOCKS][TILE_N / 2], bool zero) {
-    if constexpr (Fused::HAS_RESIDUAL) {
+  DEVICE void store_tile(float (&sums)[ROW_BLOCKS][TILE_N / 2], bool zero) {
+    if constexpr (LOADS) {
       await_copies<0>();
       __syncwarp();
     }
+    if constexpr (ADDS_STREAM) {
+      UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
+        UNROLLED (int n = 0; n < CHUNKS; ++n) {
+          const u32 channel = column_ + RUN * n + lane() / 16 * (RUN / 2);
+          if (offsets_[m] < 0 || channel >= place_of(m, n).end) continue;
+          Stream::prefetch(p_.pixelwise, offsets_[m] + channel);
+        }
+    }
+    if constexpr (IN_REGISTERS) return store_pixelwise(sums, zero);
     UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) {
-      const u32 real_rows = SCATTER && Fused::HAS_STATISTICS ? __ballot_sync(~0u, offsets_[m] >= 0) & 0xffff : 0;
+      const bool counts_rows = (SCATTER && Fused::HAS_STATISTICS) || SUMS_GRADIENT;
+      const u32 real_rows = counts_rows ? __ballot_sync(~0u, offsets_[m] >= 0) & 0xffff : 0;
       UNROLLED (int n = 0; n < CHUNKS; ++n) {
         if (n > 0 && column_ + RUN * n >= p_.channels) continue;
-        u8* piece = buffer(Fused::HAS_RESIDUAL ? m * CHUNKS + n : next_buffer_++ % BUFFERS);
+        u8* piece = buffer_for(m, n);
         Sums relayed;
         PieceMask mask;
+        Stream stream;
+        if constexpr (ADDS_STREAM) {
+          int i = 0;
+          for_each_vector(m, n, [&](u32, Offset offset, bool real) { stream.load(p_.pixelwise, i++, offset, real); });
+        }
         if constexpr (NORM_GRADIENT) relayed.load(p_.relay, place_of(m, n));
         if constexpr (HAS_GATE) mask.spread(gates_[m][n]);
-        if constexpr (!Fused::HAS_RESIDUAL) await_buffers<BUFFERS - 1>();
+        if constexpr (!LOADS) await_buffers<BUFFERS - 1>();
         stage(piece, &sums[m][RUN / 2 * n], n, zero, mask);
-        if constexpr (!STORES) {
+        if constexpr (STORES)
+          send(piece, m, n);
+        else
           __syncwarp();
-        } else if constexpr (SCATTER) {
-          __syncwarp();
-          for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
-            const uint4 vector = *reinterpret_cast<const uint4*>(piece + in_piece);
-            if (real) *reinterpret_cast<uint4*>(p_.values + offset) = vector;
-          });
-        } else {
-          fence_async_proxy();
-          __syncwarp();
-          if (lane() == 0) {
-            if (!Config::PER_SAMPLE || rows_left(m) > 0)
-              store_box(p_.map, shared_address(piece), column_ + RUN * n, pixel_ + 64 * m);
-            commit_stores();
-          }
-        }
         if constexpr (QUANTIZES) {
           for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
             const auto vector = *reinterpret_cast<const Vector<T, VECTOR>*>(piece + in_piece);
             if (real) quantizer_.template store<VECTOR>(fp8_.out.values + offset, vector);
           });
         }
+        if constexpr (ADDS_STREAM) {
+          int i = 0;
+          __syncwarp();
+          for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
+            const auto vector = *reinterpret_cast<const Vector<T, 8>*>(piece + in_piece);
+            if (real) stream.store(p_.pixelwise, i, offset, vector, shared_ + TABLES_AT, RUN * n + lane() % 8 * 8);
+            ++i;
+          });
+        }
         if constexpr (Fused::HAS_STATISTICS) add_to_moments(piece, own_moments(n), rows_left(m), real_rows);
+        if constexpr (SUMS_GRADIENT) add_to_sums(piece, own_moments(n), real_rows);
         if constexpr (WRITES_MASK) mask.store(p_.relay, place_of(m, n));
         if constexpr (NORM_GRADIENT)
           relayed.add(p_.relay, piece, reinterpret_cast<const Norm*>(shared_ + AFFINE_AT) + RUN * n, own_moments(n));
@@ -218,6 +244,7 @@ class IgemmOutput {
     return reinterpret_cast<Moments*>(shared_ + MOMENTS_AT)[(warp_ * CHUNKS + chunk) * 32 + lane()];
   }
   DEVICE u8* buffer(u32 index) const { return shared_ + (warp_ * BUFFERS + index) * PIECE_BYTES; }
+  DEVICE u8* buffer_for(int m, int n) { return buffer(LOADS ? m * CHUNKS + n : next_buffer_++ % BUFFERS); }
   DEVICE int rows_left(int m) const { return int(p_.grid.end()) - int(pixel_ + 64 * m); }
   DEVICE PiecePlace place_of(int m, int n) const {
     const u32 first = column_ + RUN * n;
@@ -255,11 +282,75 @@ class IgemmOutput {
     }
   }
 
+  // The image that is loaded into the buffers.
+  DEVICE const T* beside() const { return static_cast<const T*>(HAS_SLOPE ? p_.relay.raw : p_.epilogue.residual); }
+  DEVICE void load(u8* piece, int m, int n) const {
+    for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
+      copy_async<16>(shared_address(piece) + in_piece, beside() + (real ? offset : 0), real);
+    });
+  }
+
+  DEVICE void scatter(const u8* piece, int m, int n, T* image) const {
+    __syncwarp();
+    for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
+      const uint4 vector = *reinterpret_cast<const uint4*>(piece + in_piece);
+      if (real) *reinterpret_cast<uint4*>(image + offset) = vector;
+    });
+  }
+
+  // A staged piece, to the output.
+  DEVICE void send(const u8* piece, int m, int n) const {
+    if constexpr (SCATTER) return scatter(piece, m, n, p_.values);
+    fence_async_proxy();
+    __syncwarp();
+    if (lane() == 0) {
+      if (!Config::PER_SAMPLE || rows_left(m) > 0)
+        store_box(p_.map, shared_address(piece), column_ + RUN * n, pixel_ + 64 * m);
+      commit_stores();
+    }
+  }
+
+  // A norm needs all of a pixel's pieces first. Otherwise each is finished in turn, which spreads the stores out.
+  DEVICE void store_pixelwise(float (&sums)[ROW_BLOCKS][TILE_N / 2], bool zero) {
+    constexpr int SPAN = Config::PIXEL_NORM == NO_NORM ? 1 : CHUNKS;
+    Finish finish(p_.pixelwise, shared_ + TABLES_AT);
+    PieceMask no_mask;
+    UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
+      UNROLLED (int first = 0; first < CHUNKS; first += SPAN) {
+        if (first > 0 && column_ + RUN * first >= p_.channels) continue;
+        UNROLLED (int n = first; n < first + SPAN; ++n) {
+          u8* const piece = LOADS || WRITES_FINISHED ? buffer_for(m, n) : shared_;
+          if constexpr (WRITES_FINISHED && !LOADS) await_buffers<BUFFERS - 1>();
+          stage(piece, &sums[m][RUN / 2 * n], n, zero, no_mask);
+          if constexpr (WRITES_FINISHED) send(piece, m, n);
+        }
+        if constexpr (Config::PIXEL_NORM != NO_NORM) finish.measure(sums[m]);
+        UNROLLED (int n = first; n < first + SPAN; ++n) {
+          u8* const piece = buffer_for(m, n);
+          await_buffers<!LOADS ? BUFFERS - 1 : WRITES_FINISHED ? SPAN - 1 : BUFFERS>();
+          finish.stage(piece, sums[m], RUN / 8 * n, width_of(n));
+          if constexpr (WRITES_FINISHED) {
+            scatter(piece, m, n, static_cast<T*>(p_.pixelwise.finished));
+            if (!SCATTER && lane() == 0) commit_stores();  // `await_buffers` counts a group for each use
+          } else {
+            send(piece, m, n);
+          }
+        }
+      }
+  }
+
   // Sums `2 i` and `2 i + 1` are two channels, from `8 (i / 2) + 2 (lane % 4)`, of pixel `8 (i % 2) + lane / 4`.
-  DEVICE void stage(u8* piece, const float* sums, int chunk, bool zero, PieceMask& mask) const {
+  DEVICE void stage(u8* piece, float* sums, int chunk, bool zero, PieceMask& mask) const {
     const auto* affines = reinterpret_cast<const float4*>(shared_ + AFFINE_AT) + RUN / 2 * chunk + lane() % 4;
     const auto finished = [&](int i, float2 residual) {
-      const float4 affine = Fused::HAS_AFFINE ? affines[i / 2 * 4] : float4{};
+      const float4 affine = HAS_AFFINE ? affines[i / 2 * 4] : float4{};
+      if constexpr (HAS_SLOPE) {
+        const auto sloped = [&](float sum, float z) {
+          return gradient_from_input(Config::PIXEL_ACTIVATION, zero ? 0.f : sum, z, p_.pixelwise.a, p_.pixelwise.b);
+        };
+        return float2{sloped(sums[2 * i], fmaf(residual.x, affine.x, affine.y)),
+                      sloped(sums[2 * i + 1], fmaf(residual.y, affine.z, affine.w))};
+      }
       return float2{Fused::apply(p_.epilogue, zero ? 0.f : sums[2 * i], {affine.x, affine.y}, residual.x),
                     Fused::apply(p_.epilogue, zero ? 0.f : sums[2 * i + 1], {affine.z, affine.w}, residual.y)};
     };
@@ -274,14 +365,19 @@ class IgemmOutput {
         if (16 * j >= width_of(chunk)) continue;
         const u32 row = shared_address(piece) + swizzled(lane() % 16, 2 * j + lane() / 16);
         u32 pairs[4] = {};
-        if constexpr (Fused::HAS_RESIDUAL) load_matrices(pairs, row);
+        if constexpr (LOADS) load_matrices(pairs, row);
         UNROLLED (int i = 0; i < 4; ++i) {
           const float2 pair = finished(4 * j + i, unpack<T>(pairs[i]));
           pairs[i] = pack<T>(pair.x, pair.y);
           if constexpr (HAS_GATE) pairs[i] = mask.gated(4 * j + i, pairs[i]);
           if constexpr (WRITES_MASK) mask.note(4 * j + i, pairs[i]);
+          if constexpr (IN_REGISTERS) {
+            const Finish finish(p_.pixelwise, shared_ + TABLES_AT);
+            const float2 kept = finish.biased(WRITES_FINISHED ? unpack<T>(pairs[i]) : pair, 8 * chunk + 2 * j + i / 2);
+            sums[8 * j + 2 * i] = kept.x, sums[8 * j + 2 * i + 1] = kept.y;
+          }
         }
-        store_matrices(row, pairs);
+        if constexpr (!IN_REGISTERS || WRITES_FINISHED) store_matrices(row, pairs);
       }
     }
   }
@@ -317,6 +413,20 @@ class IgemmOutput {
     }
     UNROLLED (int c = 0; c < PER_LANE; ++c) pairs.values[c] = {own.mean[c], own.squares[c]};
     kept = pairs;
+  }
+
+  // Likewise for plain sums, of the rows that have a bit in `real_rows`.
+  DEVICE void add_to_sums(const u8* piece, Moments& kept, u32 real_rows) const {
+    float2 own = {};
+    UNROLLED (int row = 0; row < 16; ++row) {
+      const u32 word = *reinterpret_cast<const u32*>(piece + swizzled(row, lane() / 4) + lane() % 4 * 4);
+      if constexpr (sizeof(T) == 2) {
+        if (real_rows >> row & 1) own.x += unpack<T>(word).x, own.y += unpack<T>(word).y;
+      }
+    }
+    Moments totals = kept;
+    totals.values[0].x += own.x, totals.values[PER_LANE - 1].x += own.y;
+    kept = totals;
   }
 
   const Params& p_;

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 
 from ...core.device import Device
 from ...core.epilogue import ACTIVATIONS, find_op, norm_activation
-from ...core.plan import Address, Constants, Int64, Kernel, Launch, Params, Plan, TensorMap, ceil_div
-from ...core.problem import DIRECTIONS, DTYPE_NAMES, Problem
+from ...core.plan import Address, Constants, Im2col, Int64, Kernel, Launch, Params, Plan, TensorMap, ceil_div
+from ...core.problem import DIRECTIONS, DTYPE_NAMES, Frames, Problem
 from ...core.solver import Config, Solver
 from ...core.symbols import best_first, computed, least
 from ...core.view import View
-from .. import epilogue, fp8, per_sample, prologue, relay
+from .. import epilogue, fp8, per_sample, pixelwise, prologue, relay
 from ..passes import reduce
 from ..passes.transpose import transpose
 from . import hopper, igemm_sm90_weights
@@ -92,11 +92,14 @@ class _Tiling:
 
     @property
     def samples(self) -> int:
-        """How many have blocks of their own."""
-        return self.problem.x.shape[0] if self.problem.is_per_sample else 1
+        """How many have blocks of their own. With `frames`, each plane of the output counts as one."""
+        samples = self.problem.x.shape[0]
+        return samples * self.walk.grid[0] if self.problem.frames else samples if self.problem.is_per_sample else 1
 
     @functools.cached_property
     def pixels(self) -> int:
+        if self.problem.frames:
+            return math.prod(self.walk.grid[1:])
         return self.problem.x.shape[0] // self.samples * math.prod(self.walk.grid)
 
     @functools.cached_property
@@ -147,7 +150,8 @@ class _Tiling:
         if self.samples > 1:
             runs = self.samples * self.column_tiles
             return self.column_tiles * computed(_teams, runs, self.tiles // self.column_tiles, self.device.processors)
-        keeps_columns = self.resident or self.has_affine or epilogue.sums_channels(self.problem)
+        has_tables = self.has_affine or self.problem.is_pixelwise
+        keeps_columns = self.resident or has_tables or epilogue.sums_channels(self.problem)
         unit = self.column_tiles if keeps_columns else 1
         return least(self.tiles, unit * max(1, self.device.processors // unit))
 
@@ -159,7 +163,7 @@ class _Tiling:
     @property
     def scatters(self) -> bool:
         overlaps = self.tile_n % hopper.run_of(self.problem) and self.column_tiles > 1
-        spans_samples = self.problem.is_per_sample and self.pixels % 16
+        spans_samples = (self.problem.is_per_sample or self.problem.frames) and self.pixels % 16
         return bool(len(self.walk.phases) > 1 or self.reuse or overlaps or spans_samples)
 
     @property
@@ -181,7 +185,7 @@ class _Tiling:
         filters = self.resident * self.steps * self.filter_bytes
         warps = 4 * self.consumers
         a_column = 8 * self.has_affine + 12 * (self.problem.has("norm_gradient") or self.problem.has("sample_sums"))
-        a_column += 8 * warps * epilogue.sums_channels(self.problem)
+        a_column += 8 * warps * epilogue.sums_channels(self.problem) + pixelwise.column_bytes(self.problem)
         return filters + warps * buffers * _PIECE_BYTES + self.pieces * hopper.run_of(self.problem) * a_column
 
     def _stages_with(self, buffers: int) -> int:
@@ -191,7 +195,7 @@ class _Tiling:
     @functools.cached_property
     def buffers(self) -> int:
         """For each warp's output. A second lets it stage one piece while the last is stored, but not at any price."""
-        if self.problem.has("residual"):
+        if self.problem.has("residual") or self.problem.has("activation_gradient"):
             return self.row_blocks * self.pieces
         return 2 if self._stages_with(2) >= min(4, self._stages_with(1)) else 1
 
@@ -207,16 +211,19 @@ class _Tiling:
     def is_worthwhile(self) -> bool:
         problem, phases = self.problem, self.walk.phases
         finishes_here = epilogue.sums_channels(problem) or problem.is_relay
-        if self.split and (self.shares < 2 or len(phases) > 1 or finishes_here):
+        if self.split and (self.shares < 2 or len(phases) > 1 or finishes_here or problem.frames):
             return False
         if self.spread and (epilogue.sums_channels(problem) or not all(phase.taps for phase in phases)):
             return False
         if (self.split or self.spread) and (self.given.fp8 or self.quantizes):
             return False
+        if (self.split and problem.is_pixelwise) or (self.column_tiles > 1 and pixelwise.normalises(problem)):
+            return False
         if self.partial_steps and self.resident:
             return False
         # The epilogue's registers must fit beside the accumulators.
         needed = 48 if problem.is_relay or problem.has("sample_sums") or (finishes_here and self.scatters) else 16
+        needed = max(needed, pixelwise.registers(problem))
         accumulators = self.row_blocks * self.tile_n // (1 if self.partial_steps else 2)
         if needed + 24 * self.quantizes + accumulators > (160 if self.consumers == 3 else 232 - 40 * finishes_here):
             return False
@@ -237,6 +244,8 @@ class _Tiling:
         multiply = self.steps / self.shares * max(step, _STEP_US + _LATENCY_US / (self.stages - 1))
         stored_bytes = self.tile_m * self.tile_n * len(self.walk.phases) * problem.dtype.itemsize
         store = stored_bytes / (20e3 if problem.epilogue else 45e3)
+        if problem.is_pixelwise:  # a warpgroup's arithmetic sets the pace, and a half-empty piece costs nearly a whole
+            store = 0.3 + self.row_blocks * (self.tile_n + 64 * self.pieces) * pixelwise.column_us(problem)
         rounds = ceil_div(self.blocks * self.shares * self.samples, self.device.processors)
         tiles = ceil_div(self.tiles, self.blocks)
         block = tiles * max(multiply, (multiply + store) / 2) + store if self.pingpong else tiles * (multiply + store)
@@ -288,9 +297,23 @@ def _filter(tiling: _Tiling) -> tuple[TensorMap, Plan]:
     return hopper.dense_map(problem, _TURNED, (k, c, math.prod(taps)), (tiling.tile_n, 1)), turn + scratch
 
 
+def _sources(tiling: _Tiling) -> tuple[TensorMap, ...]:
+    """With `frames` the kernel works out each load's plane itself, and plane -1 of those maps is the one of zeros."""
+    problem, walk, rows = tiling.problem, tiling.walk, tiling.source_rows
+    if not problem.frames:
+        return (walk.map(problem, rows, tiling.row_bytes),)
+    im2col = Im2col((*walk.lower[:0:-1], -1), (*walk.upper[:0:-1], 0), (*walk.step[:0:-1], 1), rows)
+    shapes = {name: operand.view.shape for name, operand in problem.inputs.items() if name in ("x", "earlier")}
+    return tuple(
+        hopper.dense_map(problem, name, (c, *space[::-1], n), (), im2col, row_bytes=tiling.row_bytes)
+        for name, (n, c, *space) in shapes.items()
+    )
+
+
 def _sums(problem: Problem) -> tuple[Constants, Params]:
     """Those of `relay`. To the epilogue, the sums of one sample are those of a whole batch."""
-    constants, params = relay.constants(problem) | {"PER_SAMPLE": problem.is_per_sample}, relay.params(problem)
+    is_apart = problem.is_per_sample or bool(problem.frames)
+    constants, params = relay.constants(problem) | {"PER_SAMPLE": is_apart}, relay.params(problem)
     if problem.has("sample_statistics"):
         constants["HAS_STATISTICS"] = True
     if op := find_op(problem.epilogue, "sample_sums"):
@@ -314,6 +337,7 @@ def _output_params(tiling: _Tiling, empty: list[Phase]) -> Params:
         "strides": strides,
         "epilogue": epilogue.params(problem),
         "relay": _sums(problem)[1],
+        "pixelwise": pixelwise.params(problem),
     }
 
 
@@ -325,7 +349,7 @@ def _launch(tiling: _Tiling) -> Launch:
     taps = [tap for phase in listed for tap in phase.taps[::reuse]]
     ends = itertools.accumulate(len(phase.taps) // reuse for phase in listed)
     constants = epilogue.constants(problem) | _sums(problem)[0] | prologue.constants(problem.prologue)
-    constants |= {
+    constants |= pixelwise.constants(problem) | {
         "DIRECTION": DIRECTIONS.index(problem.direction),
         "VOLUME": problem.rank == 3,
         "WIDE_INDICES": problem.output_view.span >= 1 << 31,
@@ -344,7 +368,9 @@ def _launch(tiling: _Tiling) -> Launch:
         "SHARED_BYTES": tiling.shared_bytes,
         "SPLIT": bool(tiling.split),
         "SPREAD": bool(tiling.spread),
-        "POINTWISE": walk.is_pointwise,
+        "POINTWISE": walk.is_pointwise and not problem.frames,
+        "JOINS": bool(problem.frames),
+        "SOURCES": 1 + ("earlier" in problem.inputs),
         "SKIPS_PLANES": tiling.skips_planes,
         "PHASED": len(walk.phases) > 1,
         "SCATTER": tiling.scatters,
@@ -357,12 +383,14 @@ def _launch(tiling: _Tiling) -> Launch:
     }
     offsets = (as_volume(tuple(map(operator.sub, tap.offsets, walk.lower)), 0) for tap in taps)
     params: Params = {
-        "source": walk.map(problem, tiling.source_rows, tiling.row_bytes),
+        "sources": _sources(tiling),
         "filter": _filter(tiling)[0],
         "output": _output_params(tiling, empty),
         "prologue": prologue.params(problem.prologue, problem.x.shape[1]),
         "chunks": tiling.chunks,
-        "source_depth": as_volume(walk.sizes, 1)[0],
+        "source_depth": as_volume(problem.inputs[walk.source].view.shape[2:], 1)[0],
+        "zero_frames": (frames := problem.frames or Frames()).zeros,
+        "frames_before": frames.earlier + frames.before,
         "phase_count": len(listed),
         "phases": _packed(((*as_volume(p.start, 0), end) for p, end in zip(listed, ends, strict=True)), _MOST_PHASES),
         "taps": _packed(((*at, tap.number) for at, tap in zip(offsets, taps, strict=True)), _MOST_TAPS),
@@ -392,14 +420,16 @@ def _plan(tiling: _Tiling) -> Plan:
         sums = _launch(replace(tiling, given=replace(problem, epilogue=())))
         return first + Plan((sums,)) + reduce.finish_image(problem, tiling.shares)
     parts = tiling.blocks // tiling.column_tiles
+    if problem.frames:
+        parts *= problem.y.shape[2] if problem.is_per_sample else tiling.samples
     finish = reduce.finish_statistics(problem, parts) + relay.finish(problem, tiling.device, parts)
-    finish += per_sample.finish(problem, parts)
+    finish += per_sample.finish(problem, parts) + pixelwise.finish(problem, tiling.device, parts)
     return first + prologue.from_raw(_launches(tiling), problem.prologue) + finish
 
 
 class IgemmSm90(Solver):
     name = "igemm_sm90"
-    adaptable = relays = per_sample = slices = fp8 = quantizes = True
+    adaptable = relays = per_sample = pixelwise = joins = slices = fp8 = quantizes = True
     shortlist = 5
 
     def declines(self, problem: Problem, device: Device) -> str | None:
@@ -430,6 +460,8 @@ class IgemmSm90(Solver):
             return "it moves a mask 32 channels at a time"
         if problem.has("sample_sums") and (problem.has("bias") or problem.has("batch_norm")):
             return "it takes no sample_sums after a bias or BatchNorm"
+        if problem.frames and problem.y.shape[0] * problem.y.shape[2] >= 1 << 16:
+            return "it reads frames where they lie for under 65,536 planes"
         if problem.prologue and not walk.is_pointwise:
             return "it would repeat a prologue for every tap"
         return None
