@@ -15,7 +15,7 @@ import torch
 from ..algorithms import registry
 from ..algorithms.registry import Candidate
 from ..core.device import Device
-from ..core.epilogue import PER_SAMPLE, RELAYS
+from ..core.epilogue import PER_SAMPLE, PIXELWISE, RELAYS
 from ..core.policy import Policy
 from ..core.problem import Problem
 from ..core.solver import Config
@@ -32,7 +32,7 @@ _ASTRAY = 1.4  # how much slower a solver is on the shapes for which determinist
 # In doublings of sizes: how far a record vouches for its solver, says anything of its config, and of its gain.
 _NEAR, _FARTHEST_TIP, _FARTHEST = 2.0, 4.0, 6.0
 _LEAST_DEPTHWISE_FLOPS, _LEAST_WINOGRAD_FLOPS = 2e6, 5e7  # for each CPU thread
-_SUMS = {"statistics", *RELAYS, *PER_SAMPLE}
+_SUMS = {"statistics", *RELAYS, *PER_SAMPLE, *PIXELWISE}
 
 
 class _Neighbour(NamedTuple):
@@ -70,7 +70,9 @@ def _stock_passes_us(layer: Layer) -> tuple[float, float]:
     values = sum(op.kind not in _SUMS and op.kind != "blend" for op in problem.epilogue)
     rest = (problem.is_relay + problem.is_per_sample + problem.has("statistics")) * layer.pass_us(output)
     each = layer.pass_us(output, output)
-    rest += each * problem.output_view.is_slice
+    rest += each * (problem.output_view.is_slice + problem.is_pixelwise) + bool(problem.frames) * layer.pass_us(
+        "x", "x"
+    )
     return values * each + rest, min(1, values) * each + rest
 
 

@@ -142,8 +142,11 @@ def passes_us(name: str, layer: Layer) -> float:
         problem.is_per_sample and not solver.per_sample,
         problem.has("statistics") and not RATES[name].has_statistics,
     )
-    slices = [] if solver.slices else [key for key in "xy" if problem.views[key].is_slice]
-    return sum(lacks) * layer.pass_us(output) + sum(layer.pass_us(key, key) for key in slices)
+    moved = [] if solver.slices else [key for key in "xy" if problem.views[key].is_slice]
+    moved += [output] * (problem.is_pixelwise and not solver.pixelwise) + ["x"] * bool(
+        problem.frames and not solver.joins
+    )
+    return sum(lacks) * layer.pass_us(output) + sum(layer.pass_us(key, key) for key in moved)
 
 
 def _suits(name: str, problem: Problem) -> bool:
