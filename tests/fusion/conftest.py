@@ -16,9 +16,11 @@ from ..support import forget_plans
 
 def _emulated_choice(gpu, problem, where, scope):
     """The CPU's solvers take the problems that they can, and Hopper's first configs take the others."""
-    if not (problem.is_relay or problem.is_per_sample or problem.fp8 or problem.has("quantize")):
+    is_hoppers = problem.is_relay or problem.is_per_sample or problem.is_pixelwise or problem.frames
+    if not (is_hoppers or problem.fp8 or problem.has("quantize")):
         return choose_for(replace(problem, device="cpu", tf32=False, benchmark=False), where, scope)
-    offered = (one for name in ("halo_sm90", "igemm_sm90") for one in registry.candidates(name, problem, gpu.device))
+    names = ("igemm_sm90",) if problem.is_pixelwise or problem.frames else ("halo_sm90", "igemm_sm90")
+    offered = (one for name in names for one in registry.candidates(name, problem, gpu.device))
     first = next(one for one in offered if one.config.get("rows", 8) == 8 and one.config.get("tile_m", 64) == 64)
     return types.SimpleNamespace(
         executable=Executable(first.plan, list(problem.inputs), problem.outputs, where, "test", gpu),

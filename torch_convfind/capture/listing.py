@@ -12,7 +12,9 @@ from ..algorithms.passes.tail import IDENTITY
 from ..graph.operators import Conv, Head, Node
 from ..graph.parametric import Activate
 from ..graph.partition import chains
+from ..graph.pixels import PixelNorm
 from ..graph.schedule import Apart
+from ..graph.steps import Convolve
 from ..nn import ConvBiasAct2d, ConvBNAct2d
 from ..ops.region import Planned
 from . import runs
@@ -133,11 +135,16 @@ def _notes(placed: Placed) -> Iterator[tuple[Node, _Note]]:
 
 
 def _joined(part: Planned) -> dict[int, Node]:
-    """By their images, each PReLU, Snake and dropout whose pass also does the bias, norm or activation before it."""
+    """By their images, each PReLU, Snake and dropout whose pass also does the bias, norm or activation before it,
+    and each pixel norm that is in its convolution's epilogue.
+    """
     steps = (step for _, program in programs(part) for step in program.steps)
     tails = {step.origin: step.work.tail for step in steps if isinstance(step.work, Activate)}
     joining = {origin for origin, tail in tails.items() if tail.operands or tail.norm or tail.activation != IDENTITY}
-    return {node.images[0]: node for node in part.graph.nodes if node.output in joining}
+    convolutions = (step for _, program in programs(part) for step in program.steps if isinstance(step.work, Convolve))
+    finished = {step.origin for step in convolutions if step.work.problem.has("pixelwise")}  # type: ignore[attr-defined]
+    norms = [node for node in part.graph.nodes if isinstance(node.op, PixelNorm) and node.images[0] in finished]
+    return {node.images[0]: node for node in part.graph.nodes if node.output in joining or node in norms}
 
 
 def _plan(placed: Placed, names: Mapping[int | None, str]) -> list[str]:

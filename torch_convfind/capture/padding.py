@@ -10,9 +10,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..algorithms.passes.pixelnorm import MODES, Border
 from ..core.problem import Geometry
+from ..core.view import View
+from ..graph import hardware
 from ..graph.operators import Conv
 from ..graph.pixels import Extend, PixelNorm
-from . import aliases, layouts, strides
+from ..graph.rules import reads_frames
+from . import aliases, idioms, layouts, strides
 from .calls import CONVOLUTIONS, arguments, example, name_of, recognise
 from .frames import ALL, FIRST, LAST, extend, frames_of, parts_in_depth
 
@@ -160,13 +163,64 @@ def _cache_from_result(node: fx.Node, op: Extend) -> None:
         aliases.prune([source])
 
 
+def _is_only_returned(node: fx.Node) -> bool:
+    return [user.op for user in node.users] == ["output"]
+
+
+def _return_channels_last(node: fx.Node, source: fx.Node, copy: bool) -> None:
+    """The graph returns the values of `source` in place of the node's."""
+    output, new = next(iter(node.users)), idioms.insert(node, layouts._RELAID, source, True, copy)
+    with (fake := example(node)).fake_mode:
+        new.meta["example_value"] = fake.new_empty_strided(*View.dense(fake.shape, channels_last=True))
+    output.replace_input_with(node, new)
+    if not node.users:
+        read = node.all_input_nodes
+        node.graph.erase_node(node)
+        aliases.prune(read)
+
+
+def _cache_channels_last(x: fx.Node) -> None:
+    """The last frames that a model keeps of this image are stored as the next call's kernel will read them."""
+    cuts = [user for user in x.users if (index := frames_of(user, x)) and index.stop is None]
+    clones = [one for cut in cuts for one in cut.users if name_of(one) == "clone" and not one.kwargs]
+    is_spare = len(clones) == 1 and isinstance(getattr(x.target, "op", None), PixelNorm) and aliases.is_private(x)
+    for clone in clones:
+        cut: Any = clone.args[0]
+        if _is_only_returned(clone):
+            is_whole = is_spare and statically_known_true(example(clone).shape[2] == example(x).shape[2])
+            _return_channels_last(clone, x if is_whole else cut, copy=not is_whole)
+        for joined in [user for user in clone.users if parts_in_depth(user) and _is_only_returned(user)]:
+            if len(clone.users) == 1 and aliases.is_undisturbed(clone, joined, x):
+                joined.replace_input_with(clone, cut)
+                clone.graph.erase_node(clone)
+            _return_channels_last(joined, joined, copy=False)
+
+
+def _causal_image(node: fx.Node, conv: Conv, operands: Any) -> fx.Node | None:
+    """The image, if a kernel will read it in place behind earlier frames or padding, and nothing is learnt."""
+    (image, weight, _), output = operands, example(node)
+    if output.requires_grad or not layouts.pays(output) or conv.geometry.transposed:
+        return None
+    if not reads_frames(example(weight).shape, conv.geometry.groups, output.dtype, hardware.target(output.device)):
+        return None
+    widths, mode = _padding(image) or ([(0, 0)], None)
+    image = image.args[0] if mode else image
+    parts = parts_in_depth(image)
+    is_causal = (len(parts) == 2 and len(image.users) == 1) or (not parts and widths[0][0] > 0)
+    is_plain = mode in (None, "constant") and not widths[0][1] and all(a == b for a, b in widths[1:])
+    return (parts or [image])[-1] if is_causal and is_plain and example(image).dtype is output.dtype else None
+
+
 def fold(node: fx.Node) -> None:
     call = recognise(node) if name_of(node) in CONVOLUTIONS else None
     if not (call and isinstance(call.op, Conv)):
         return
+    if causal := _causal_image(node, call.op, call.operands):
+        _cache_channels_last(causal)
     _fold_pad(node, call.op, call.operands)
     image: Any = node.args[0]
     if isinstance(op := getattr(image.target, "op", None), Extend):
-        _cache_from_result(image, op)
+        if not causal:
+            _cache_from_result(image, op)
         if (stack := image.meta.get("nn_module_stack")) and stack == node.meta.get("nn_module_stack"):
             image.meta["nn_module_stack"] = dict(list(stack.items())[:-1])  # not a second call of that layer

@@ -20,6 +20,7 @@ from ..core.epilogue import (
     BIAS,
     GATE,
     MASK,
+    PIXEL_TABLES,
     RESIDUAL,
     SAMPLE_STATISTICS,
     SCALE_SHIFT,
@@ -27,12 +28,17 @@ from ..core.epilogue import (
     Blend,
     Op,
     Ops,
+    Pixelwise,
+    Stream,
     batch_norm,
     norm_gradient,
 )
-from ..core.problem import Problem
+from ..core.problem import Frames, Problem
+from .pixel_steps import GroupedPixelPass, PixelPass
 from .steps import (
+    Coefficients,
     Convolve,
+    Copy,
     GroupPass,
     GroupPassGradient,
     Moments,
@@ -45,6 +51,7 @@ from .steps import (
 )
 
 _LEAST_LEAK = 1 / 128  # a smaller one would push ordinary values among fp16's subnormal numbers
+_WIDEST_TILE = 256
 Needs: TypeAlias = Literal["record", "kernel"]
 """Of a proposed problem: that Find has or will have a record of it, or that one of our kernels serves it."""
 
@@ -245,7 +252,135 @@ def prologue(pair: Pair) -> Proposal | None:
     return Proposal(deferred, replace(reader, work=Convolve(replace(problem, prologue=ops)), inputs=inputs), "record")
 
 
-RULES: list[Rule] = [epilogue, statistics, residual_gradient, gradient_sums, group_sums, gate, prologue]
+def _is_bias_and_activation(tail: Tail) -> bool:
+    """In training, with an activation whose slope its output does not tell."""
+    operands = tail.operands & {"bias"}
+    return tail == Tail(tail.view, tail.dtype, tail.dtype, operands, tail.activation, slope=Slope.FROM_INPUTS)
+
+
+def _may_finish_pixels(pair: Pair, direction: str) -> bool:
+    """Whether the maker is a convolution of the kind whose kernel has the `PIXELWISE` operations."""
+    problem, read = pair.convolution(direction), pair.reader.inputs.get("x" if direction == "fwd" else "grad")
+    if not problem or pair.target.arch != 90 or read is not pair.value:
+        return False
+    return problem.geometry.groups == 1 and problem.views[problem.source].shape[1] % 8 == 0
+
+
+def activation(pair: Pair) -> Proposal | None:
+    """The convolution writes both its output, which backward needs, and what the activation makes of that."""
+    reader, work = pair.reader, pair.reader.work
+    if not (_may_finish_pixels(pair, "fwd") and type(work) is Pass and _is_bias_and_activation(work.tail)):
+        return None
+    if reader.outputs["out"].home:
+        return None
+    bias = {name: reader.inputs[name] for name in work.tail.operands}
+    op = Pixelwise(work.tail.activation, tables=tuple(bias), keeps=True).op
+    fused = pair.extended((op,), _of_pixels(bias), {"finished": reader.outputs["out"]})
+    table = Step(Coefficients(work.tail), bias, {"coefficients": reader.outputs["coefficients"]}, reader.origin)
+    return Proposal(table, fused, "record")
+
+
+def activation_gradient(pair: Pair) -> Proposal | None:
+    """Backward-data applies the slope of the activation that made its input, and sums the gradient of its bias."""
+    reader, work = pair.reader, pair.reader.work
+    if not (_may_finish_pixels(pair, "bwd_data") and pair.is_private and isinstance(work, PassGradient)):
+        return None
+    if not _is_bias_and_activation(work.tail):
+        return None
+    op = epilogues.activation_gradient(work.tail.activation, "grad_beta" in reader.outputs)
+    saved = {"raw": reader.inputs["x"], "coefficients": reader.inputs["coefficients"]}
+    return Proposal(pair.extended((op,), saved, {"x": reader.outputs["g"], **reader.outputs}), None, "record")
+
+
+def _of_pixels(given: dict[str, Value]) -> dict[str, Value]:
+    return {f"pixel_{name}": value for name, value in given.items()}
+
+
+def pixel_norm(pair: Pair) -> Proposal | None:
+    """A norm over a pixel's channels joins the convolution, if one tile can hold them."""
+    reader, work = pair.reader, pair.reader.work
+    if not (_may_finish_pixels(pair, "fwd") and isinstance(work, PixelPass) and work == PixelPass(work.tail)):
+        return None
+    tail, tables = work.tail, {name: reader.inputs[name] for name in PIXEL_TABLES if name in reader.inputs}
+    if not tail.norm or tail.operands != set(tables) or tail.shape[1] > _WIDEST_TILE:
+        return None
+    if tail.out_dtype is not tail.dtype or tail.table_dtype not in (tail.dtype, torch.float32):
+        return None
+    is_wide, keeps = tail.table_dtype is torch.float32, not pair.is_private
+    op = Pixelwise(tail.activation, tail.norm, tail.eps, tail.scale, tuple(tables), is_wide, keeps).op
+    fused = pair.extended((op,), _of_pixels(tables), {"finished" if keeps else "y": reader.outputs["out"]})
+    return Proposal(None, fused, "record")
+
+
+def layer_scale(pair: Pair) -> Proposal | None:
+    """ConvNeXt's layer scale, drop-path and residual join the convolution, in whichever types autocast gives them."""
+    reader, work = pair.reader, pair.reader.work
+    if not (_may_finish_pixels(pair, "fwd") and isinstance(work, PixelPass) and not work.border):
+        return None
+    tail, given = work.tail, {name: value for name, value in reader.inputs.items() if name != "x"}
+    types = tail.table_dtype, tail.residual_dtype, tail.out_dtype
+    if not (tail.is_linear and "residual" in given and set(types) <= {tail.dtype, torch.float32}):
+        return None
+    if given["residual"] is pair.value:
+        return None
+    fp32, *wide = (dtype is torch.float32 for dtype in types)
+    stream, tables = Stream("factors" in given, wide[0], wide[1], work.narrow), [n for n in PIXEL_TABLES if n in given]
+    keeps = not pair.is_private or stream.fp32_result or stream.narrow
+    op = Pixelwise(scale=tail.scale, tables=tuple(tables), fp32=fp32, keeps=keeps, stream=stream).op
+    fused = pair.extended(
+        (op,), _of_pixels(given), {"finished" if keeps else "y": reader.outputs["out"], **reader.outputs}
+    )
+    return Proposal(None, fused, "record")
+
+
+def reads_frames(weight: Sequence[int], groups: int, dtype: torch.dtype, target: Device) -> bool:
+    """Whether a layer is best served by the kernel that reads `Frames` where they lie. Narrow ones have others."""
+    is_wide = len(weight) == 5 and weight[0] > 64 and weight[0] % 8 == 0 and weight[1] % 8 == 0
+    return is_wide and groups == 1 and dtype.itemsize == 2 and target.arch == 90
+
+
+def _frames_of(work: PixelPass) -> Frames | None:
+    if not work.border or max(work.border.repeats) > 1 or any(map(any, work.border.widths[1:])):
+        return None
+    (before, after), mode = work.border.widths[0], work.border.mode
+    if mode == "replicate" and not work.earlier:
+        return Frames(before=before, after=after)
+    return Frames(before, int(work.frames)) if mode == "constant" and not after else None
+
+
+def frames(pair: Pair) -> Proposal | None:
+    """A causal convolution reads its cached frames and its padding where they lie, and not from a joined copy."""
+    maker, reader, making = pair.maker, pair.reader, pair.maker.work
+    work = making.then if isinstance(making, GroupedPixelPass) else making
+    if not (isinstance(work, PixelPass) and isinstance(reader.work, Convolve) and pair.is_private):
+        return None
+    problem, tail, inputs = reader.work.problem, work.tail, dict(maker.inputs)
+    if not reads_frames(problem.w.shape, problem.geometry.groups, problem.dtype, pair.target):
+        return None
+    if reader.inputs.get("x") is not pair.value or not (found := _frames_of(work)):
+        return None
+    problem, earlier = replace(problem, frames=found), inputs.pop("earlier", None)
+    wanted, first = problem.inputs.get("earlier"), None
+    if making is work and tail.is_linear and not tail.operands and tail.dtype is tail.out_dtype:
+        x = inputs["x"]
+    else:
+        x, bare = Value(tail.view, tail.out_dtype), PixelPass(tail)
+        rest = replace(making, then=bare) if isinstance(making, GroupedPixelPass) else bare
+        first = Step(rest, inputs, {"out": x}, maker.origin)
+    if earlier and wanted and not earlier.is_like(*wanted):
+        if first:
+            return None
+        first = Step(Copy(earlier.operand, wanted), {"source": earlier}, {"result": Value(*wanted)}, maker.origin)
+        earlier = first.outputs["result"]
+    parts = {"x": x, **({"earlier": earlier} if earlier else {})}
+    return Proposal(first, replace(reader, work=Convolve(problem), inputs=reader.inputs | parts))
+
+
+RULES: list[Rule] = [
+    *(frames, epilogue, statistics, residual_gradient, gradient_sums, group_sums, gate, prologue),
+    *(activation, activation_gradient, pixel_norm, layer_scale),
+]
+_ONLY_IN_16_BITS = (frames, pixel_norm, layer_scale)  # with FP8, the passes that they remove would write it
 
 
 def _undoes_leak(step: Step | None, before: Value, after: Value, slope: float) -> Step | None:
@@ -266,7 +401,7 @@ def _keep_only_activated(editor: _Editor, first: int, results: Collection[Value]
     if not (maker and isinstance(maker.work, Convolve) and list(maker.outputs) == ["y"]):
         return
     problem, before = maker.work.problem, maker.outputs["y"]
-    if before in results or epilogues.activation_of(problem.epilogue) != IDENTITY:
+    if before in results or problem.is_pixelwise or epilogues.activation_of(problem.epilogue) != IDENTITY:
         return
     readers = {place: editor.steps[place] for place in editor.readers[before]}
     for place, reader in readers.items():
@@ -306,7 +441,9 @@ def fuse(
 ) -> list[Step]:
     """The steps after every rule. `accepts` says whether a problem has what its proposal needs."""
     editor = _Editor(steps)
-    for rule, first in itertools.product(RULES, range(len(steps))):
+    has_fp8 = any(isinstance(step.work, Convolve) and step.work.expected_scale for step in steps)
+    rules = [rule for rule in RULES if not (has_fp8 and rule in _ONLY_IN_16_BITS)]
+    for rule, first in itertools.product(rules, range(len(steps))):
         maker = editor.steps[first]
         value = next(iter(maker.outputs.values()), None) if maker else None
         if not (maker and value and (readers := editor.readers[value])):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..algorithms import aten
 from ..algorithms.passes import batchnorm, copy_weights, expansion, groupnorm
-from ..algorithms.passes.pointwise import pointwise, pointwise_outputs
+from ..algorithms.passes.pointwise import channel_outputs, pointwise, pointwise_outputs, publish
 from ..algorithms.passes.tail import Pitches, Tail
 from ..algorithms.passes.transpose import transpose
 from ..algorithms.passes.walk import MOST_ROWS
@@ -237,6 +237,23 @@ class Pass:
 
     def __str__(self) -> str:
         return "coefficients of batch_norm" if self.deferred else f"pass {_described(self.tail)}"
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """What is left of a `Pass` that a convolution's epilogue has taken over: the table that its gradient reads."""
+
+    tail: Tail
+    inputs: ClassVar = ("bias",)
+
+    def outputs(self, target: Device) -> Mapping[str, Operand]:
+        return channel_outputs(self.tail)
+
+    def plan(self, target: Device) -> Plan:
+        return publish(self.tail, target)[0]
+
+    def __str__(self) -> str:
+        return f"coefficients of {_described(self.tail)}"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,140 @@
+"""Activations, pixel norms and cached frames join their convolutions: on a Hopper GPU, or else in the emulator."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanResidualBlock
+from timm.models.convnext import ConvNeXtBlock
+from torch import nn
+
+import torch_convfind as cf
+from torch_convfind.capture import layouts
+from torch_convfind.graph import hardware
+
+from ..harness import HAS_GPU
+from ..sizes import audit
+from ..support import forget_plans
+from .compare import twins
+
+
+@pytest.fixture
+def hopper(kernels, monkeypatch):
+    if hardware.target(torch.empty(0, device=kernels).device).arch != 90:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(layouts, "pays", lambda output: True)
+    if not HAS_GPU:  # only a GPU's fake tensors are trusted to have stock's strides beside a channels-last input
+        monkeypatch.setattr(layouts, "_is_planar", lambda node: True)
+    with cf.using("igemm_sm90", "direct") if HAS_GPU else contextlib.nullcontext():
+        yield kernels
+
+
+def steps_with(model, text):
+    """The solver of each step that has this text."""
+    return [line.split()[-1] for line in cf.fusions(model).plan.splitlines() if text in line]
+
+
+def assert_as_accurate(run, stock, fused):
+    """`run` gives a model's results, as a list."""
+    for exact, theirs, ours in zip(run(copy.deepcopy(stock).double()), run(stock), run(fused), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm() + 2e-3 * exact.norm()
+
+
+def images(model, *shape):
+    weight = next(model.parameters())
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().to(weight)
+
+
+def trained(model, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        out = model(x.requires_grad_())
+    gradients = torch.autograd.grad(out, [x, *model.parameters()], images(model, *out.shape).to(out.dtype))
+    return [out.detach(), *gradients]
+
+
+def test_convnext_trains_as_a_norm_and_convolutions(hopper):
+    stock, fused = twins(nn.Sequential(*(ConvNeXtBlock(16, ls_init_value=1.0) for _ in range(2))).to(hopper))
+    assert_as_accurate(lambda model: trained(model, images(model, 3, 16, 6, 7)), stock, fused)
+    for epilogue in ("+also(bias,gelu)", "+activation_gradient(gelu)", "+also(bias,layer_scale,residual)"):
+        assert steps_with(fused, epilogue) == ["igemm_sm90"] * 2
+    assert steps_with(fused, "pass ") == ["layer_norm"] * 2
+    assert not steps_with(fused, "gradient of bias + gelu")
+
+
+class Normalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Conv2d(8, 24, 1), nn.LayerNorm(24), nn.Conv2d(24, 8, 1)
+
+    def forward(self, x):
+        return self.last(F.silu(self.norm(self.first(x).movedim(1, -1)).movedim(-1, 1)))
+
+
+def test_a_layer_norm_trains_in_the_epilogue(hopper):
+    stock, fused = twins(Normalised().to(hopper))
+    assert_as_accurate(lambda model: trained(model, images(model, 3, 8, 6, 7)), stock, fused)
+    assert steps_with(fused, "+also(bias,layer_norm,silu)") == ["igemm_sm90"]
+
+
+@torch.no_grad()
+def decoded(block, lengths):
+    cache, seen = [None, None], []
+    for frames in images(block, 1, 72, sum(lengths), 3, 4).split(lengths, 2):
+        seen += [block(frames.contiguous(), cache, [0]), *cache]
+    return seen
+
+
+def test_a_video_block_reads_its_cache_in_place(hopper):
+    stock, fused = twins(WanResidualBlock(72, 72).to(hopper, torch.bfloat16).eval())
+    assert_as_accurate(lambda block: decoded(block, [1, 3, 3]), stock, fused)
+    assert steps_with(fused, "cat(2)> +bias +then(normalize,silu)") == ["igemm_sm90"]
+    assert steps_with(fused, "cat(2)> +bias +residual") == ["igemm_sm90"]
+    assert steps_with(fused, "pass ") == ["silu"]
+    assert all(row.fused for row in cf.fusions(fused))
+    assert not steps_with(fused, "copy 1x72")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[1, 1, 1, 1], [2, 2, 1]], ids=str)
+def test_short_chunks_keep_the_cache_whole(hopper, lengths):
+    stock, fused = twins(WanResidualBlock(72, 72).to(hopper, torch.bfloat16).eval())
+    assert_as_accurate(lambda block: decoded(block, lengths), stock, fused)
+    assert len(steps_with(fused, "cat(2)>")) == 2
+    assert not steps_with(fused, "copy 1x72")
+
+
+class Replicating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.conv = nn.GroupNorm(2, 8), nn.Conv3d(8, 72, (3, 1, 3), padding=(0, 0, 1))
+
+    def forward(self, x):
+        x = F.silu(self.norm(x))
+        return self.conv(torch.cat([x[:, :, :1].repeat(1, 1, 2, 1, 1), x], 2))
+
+
+@torch.no_grad()
+def test_replicated_frames_are_not_written(hopper):
+    stock, fused = twins(Replicating().to(hopper, torch.bfloat16))
+    assert_as_accurate(lambda model: [model(images(model, 2, 8, 3, 2, 5))], stock, fused)
+    assert steps_with(fused, "replicate(2,0)>") == ["igemm_sm90"]
+
+
+def test_formulas_for_new_sizes_launch_what_planning_would(fresh, monkeypatch):
+    audit.pretend_h100(monkeypatch)
+    monkeypatch.setattr(layouts, "_is_planar", lambda node: True)
+    compared = audit.audit(monkeypatch)
+    convnext, video = cf.fuse(ConvNeXtBlock(64)), cf.fuse(WanResidualBlock(96, 96).bfloat16().eval())
+    for side in range(50, 55):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = convnext(torch.zeros(4, 64, side, side + 7))
+        y.backward(y.detach())
+        cache = [torch.zeros(1, 2, side, side + 7, 96).bfloat16().movedim(-1, 1) for _ in range(2)]
+        with torch.no_grad():
+            video(torch.zeros(1, 96, 4, side, side + 7).bfloat16(), cache, [0])
+    assert steps_with(convnext, "+also(") + steps_with(video, "cat(2)>") == ["igemm_sm90"] * 4
+    assert min(compared[kind] for kind in ("routines", "passes", "convolutions")) >= 6, compared
+    forget_plans()
