@@ -86,7 +86,9 @@ class EmulatedGpu:
         return 0x57EA
 
     def function(self, launch):
-        return _address(_entry(source.translation_unit(launch)))
+        entry = _entry(source.translation_unit(launch))
+        machine().set_cluster_size(entry, launch.kernel.cluster)
+        return _address(entry)
 
     def encode(self, tensor):
         walk, item = tensor.im2col, tensor.dtype.itemsize

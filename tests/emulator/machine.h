@@ -8,6 +8,7 @@
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 
 namespace emulator {
 
@@ -21,12 +22,23 @@ void yield(bool made_progress);
 
 // Barriers 0 to 15 belong to the block.
 void barrier(int id, int threads, bool wait);
+void meet_cluster();
 
 // Every lane of the warp brings 8 words, and gets all 32 lanes' words back.
 using WarpWords = unsigned[32][8];
 const WarpWords& exchange(const unsigned (&mine)[8]);
 
 unsigned char* shared(unsigned address, unsigned bytes, unsigned alignment);
+
+// While it lives, `shared` is that of another block of the cluster. The thread must not yield meanwhile.
+class InBlock {
+ public:
+  explicit InBlock(unsigned rank);
+  ~InBlock();
+
+ private:
+  unsigned own_;
+};
 
 // Asynchronous work is done as late as the program allows, so that a missing wait gives wrong values.
 enum Queue { COPIES, STORES, WGMMAS };

@@ -75,6 +75,7 @@ class Kernel:
 
     `constants` become the members of `Config`: an int or bool a `static constexpr`, a dtype a type alias.
     `header` is a path under csrc/cuda, unless `code` gives its text. `name` is what profilers show.
+    On Hopper, each run of `cluster` blocks along x starts together and can reach one another's shared memory.
     """
 
     name: str
@@ -84,6 +85,7 @@ class Kernel:
     threads: int
     blocks_per_processor: int = 1
     code: str | None = None
+    cluster: int = 1
 
 
 @dataclass(frozen=True)

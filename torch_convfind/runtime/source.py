@@ -55,6 +55,7 @@ def translation_unit(launch: Launch) -> str:
                 for name, (offset, size) in packed.members.items()
             ),
             f'extern "C" __global__ void __launch_bounds__({kernel.threads:d}, {kernel.blocks_per_processor:d})',
+            *[f"__cluster_dims__({kernel.cluster:d}, 1, 1)"] * (kernel.cluster > 1),
             f"{_identifier(kernel.name)}(const __grid_constant__ Instance::Params params) {{ Instance::run(params); }}",
             "",
         ]

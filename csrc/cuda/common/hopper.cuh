@@ -42,43 +42,58 @@ DEVICE void await_barrier(u32 barrier, u32 parity) {
 // Orders this thread's ordinary accesses to shared memory before later TMA and wgmma accesses.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Clusters. A block must not end while another may still reach into its shared memory.
+
+// Like `__syncthreads`, for the whole cluster.
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
+DEVICE void arrive_in_block(u32 rank, u32 barrier) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(rank));
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // TMA. Coordinates are innermost first.
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-#define TMA_LOAD(shape) "cp.async.bulk.tensor." shape ".mbarrier::complete_tx::bytes "
+// With `Blocks`, a load lands at the same place in that many blocks of the cluster, and on the same barrier in each.
+#define TMA_LOAD_AS(kind, operands, ...)                                                               \
+  asm volatile("cp.async.bulk.tensor." kind " [%0], " operands ";" ::"r"(to), "l"(&map), "r"(barrier), \
+               "h"(u16((1 << Blocks) - 1)), __VA_ARGS__                                                \
+               : "memory")
+#define TMA_LOAD(shape, operands, ...)                                         \
+  if constexpr (Blocks == 1)                                                   \
+    TMA_LOAD_AS(shape ".mbarrier::complete_tx::bytes", operands, __VA_ARGS__); \
+  else                                                                         \
+    TMA_LOAD_AS(shape ".mbarrier::complete_tx::bytes.multicast::cluster", operands ", %3", __VA_ARGS__)
+template <int Blocks = 1>
 DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
-  asm volatile(TMA_LOAD("2d.shared::cluster.global") "[%0], [%1, {%3, %4}], [%2];" ::"r"(to), "l"(&map), "r"(barrier),
-               "r"(x), "r"(y)
-               : "memory");
+  TMA_LOAD("2d.shared::cluster.global", "[%1, {%4, %5}], [%2]", "r"(x), "r"(y));
 }
+template <int Blocks = 1>
 DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
-  asm volatile(TMA_LOAD("3d.shared::cluster.global") "[%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to), "l"(&map),
-               "r"(barrier), "r"(x), "r"(y), "r"(z)
-               : "memory");
+  TMA_LOAD("3d.shared::cluster.global", "[%1, {%4, %5, %6}], [%2]", "r"(x), "r"(y), "r"(z));
 }
+template <int Blocks = 1>
 DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int n) {
-  asm volatile(TMA_LOAD("4d.shared::cluster.global") "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map),
-               "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(n)
-               : "memory");
+  TMA_LOAD("4d.shared::cluster.global", "[%1, {%4, %5, %6, %7}], [%2]", "r"(c), "r"(w), "r"(h), "r"(n));
 }
+template <int Blocks = 1>
 DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int d, int n) {
-  asm volatile(TMA_LOAD("5d.shared::cluster.global") "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to), "l"(&map),
-               "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(d), "r"(n)
-               : "memory");
+  TMA_LOAD("5d.shared::cluster.global", "[%1, {%4, %5, %6, %7, %8}], [%2]", "r"(c), "r"(w), "r"(h), "r"(d), "r"(n));
 }
+template <int Blocks = 1>
 DEVICE void load_im2col(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int n, u16 dw, u16 dh) {
-  asm volatile(TMA_LOAD("4d.shared::cluster.global.im2col") "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
-               "l"(&map), "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(n), "h"(dw), "h"(dh)
-               : "memory");
+  TMA_LOAD("4d.shared::cluster.global.im2col", "[%1, {%4, %5, %6, %7}], [%2], {%8, %9}", "r"(c), "r"(w), "r"(h), "r"(n),
+           "h"(dw), "h"(dh));
 }
+template <int Blocks = 1>
 DEVICE void load_im2col(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int d, int n, u16 dw, u16 dh,
                         u16 dd) {
-  asm volatile(
-      TMA_LOAD("5d.shared::cluster.global.im2col") "[%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::"r"(to),
-      "l"(&map), "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(d), "r"(n), "h"(dw), "h"(dh), "h"(dd)
-      : "memory");
+  TMA_LOAD("5d.shared::cluster.global.im2col", "[%1, {%4, %5, %6, %7, %8}], [%2], {%9, %10, %11}", "r"(c), "r"(w),
+           "r"(h), "r"(d), "r"(n), "h"(dw), "h"(dh), "h"(dd));
 }
+#undef TMA_LOAD_AS
 #undef TMA_LOAD
 
 DEVICE void store_box(const TensorMap& map, u32 from, int x, int y) {

@@ -33,7 +33,9 @@ DEVICE u32 swizzled(int row, int unit) {
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // One thread's position in the ring. Each stage has a barrier that says it is full and one that says it is free.
-template <int Stages>
+// A cluster of two `Blocks` that need the same operand keeps in step: a stage is free once both have used it, and they
+// take turns to load that operand for both.
+template <int Stages, int Blocks = 1>
 struct Ring {
   static constexpr int BYTES = 16 * Stages;
   u32 barriers;
@@ -41,7 +43,13 @@ struct Ring {
 
   DEVICE void initialise(int consumer_warps) const {
     UNROLLED (int s = 0; s < Stages; ++s)
-      init_barrier(barriers + 16 * s, 1), init_barrier(barriers + 16 * s + 8, consumer_warps);
+      init_barrier(barriers + 16 * s, 1), init_barrier(barriers + 16 * s + 8, Blocks * consumer_warps);
+  }
+  static DEVICE void await_initialised() {
+    if constexpr (Blocks > 1)
+      sync_cluster();
+    else
+      __syncthreads();
   }
 
   // The producer waits for the stage to be free, and gets the barrier on which `bytes` of loads must land.
@@ -51,9 +59,25 @@ struct Ring {
     return barriers + 16 * stage;
   }
 
+  // Whether this block loads the stage's operand that `Sharers` blocks need.
+  template <int Sharers>
+  DEVICE bool loads() const {
+    return Sharers == 1 || (stage + lap * Stages + blockIdx.x) % 2 == 0;
+  }
+
+  // The producer's last call. It outlasts the other block's arrivals at these barriers.
+  DEVICE void close() {
+    if constexpr (Blocks > 1)
+      for (int s = 0; s < Stages; ++s, advance()) await_barrier(barriers + 16 * stage + 8, lap ^ 1);
+  }
+
   DEVICE void await_full() const { await_barrier(barriers + 16 * stage, lap); }
   DEVICE void release(u32 used) const {
-    if (threadIdx.x % 32 == 0) arrive(barriers + 16 * used + 8);
+    if constexpr (Blocks > 1) {
+      if (threadIdx.x % 32 < Blocks) arrive_in_block(threadIdx.x % 32, barriers + 16 * used + 8);
+    } else if (threadIdx.x % 32 == 0) {
+      arrive(barriers + 16 * used + 8);
+    }
   }
 
   DEVICE void advance() {

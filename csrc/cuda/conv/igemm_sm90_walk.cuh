@@ -27,11 +27,12 @@ struct PixelWalk {
     return {at.n, lower_d + at.d * step_d, lower_h + at.h * step_h, lower_w + at.w * step_w};
   }
 
+  template <int Blocks = 1>
   static DEVICE void load(u32 to, const TensorMap& map, u32 barrier, int channel, Place at, u16 dd, u16 dh, u16 dw) {
     if constexpr (Volume)
-      load_im2col(to, map, barrier, channel, at.w, at.h, at.d, at.n, dw, dh, dd);
+      load_im2col<Blocks>(to, map, barrier, channel, at.w, at.h, at.d, at.n, dw, dh, dd);
     else
-      load_im2col(to, map, barrier, channel, at.w, at.h, at.n, dw, dh);
+      load_im2col<Blocks>(to, map, barrier, channel, at.w, at.h, at.n, dw, dh);
   }
 };
 

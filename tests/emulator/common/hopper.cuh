@@ -23,18 +23,37 @@ inline void update_barrier(u32 address, int arrivals, int bytes) {
   if (b.pending < arrivals) emulator::fail("too many arrivals at an mbarrier");
   b.pending -= arrivals, b.bytes += bytes;
   if (!b.pending && !b.bytes) b.pending = b.arrivals, b.phase ^= 1;
-  emulator::yield(true);
 }
 inline void init_barrier(u32 barrier, int arrivals) {
   *reinterpret_cast<MemoryBarrier*>(emulator::shared(barrier, 8, 8)) = {0, u8(arrivals), u8(arrivals), 0};
 }
-inline void arrive(u32 barrier) { update_barrier(barrier, 1, 0); }
-inline void arrive_expecting(u32 barrier, int bytes) { update_barrier(barrier, 1, bytes); }
+inline void arrive(u32 barrier) { update_barrier(barrier, 1, 0), emulator::yield(true); }
+inline void arrive_expecting(u32 barrier, int bytes) { update_barrier(barrier, 1, bytes), emulator::yield(true); }
 inline void await_barrier(u32 barrier, u32 parity) {
   while (reinterpret_cast<MemoryBarrier*>(emulator::shared(barrier, 8, 8))->phase == parity) emulator::yield(false);
 }
 inline void fence_async_proxy() {}
 inline void prefetch_map(const TensorMap&) {}
+
+inline void sync_cluster() { emulator::meet_cluster(); }
+inline void arrive_in_block(u32 rank, u32 barrier) {
+  {
+    const emulator::InBlock other(rank);
+    update_barrier(barrier, 1, 0);
+  }
+  emulator::yield(true);
+}
+
+// `move` returns the bytes that it has loaded.
+template <int Blocks, class Move>
+void deliver(u32 barrier, const Move& move) {
+  if constexpr (Blocks == 1) update_barrier(barrier, 0, -move());
+  for (u32 rank = 0; Blocks > 1 && rank < Blocks; ++rank) {
+    const emulator::InBlock other(rank);
+    update_barrier(barrier, 0, -move());
+  }
+  emulator::yield(true);
+}
 
 inline u8* swizzled_element(u32 address, int swizzle, int bytes) {
   return emulator::shared(address ^ (swizzle ? address >> 3 & (swizzle - 16) : 0), bytes, bytes);
@@ -76,16 +95,16 @@ inline void expect_map(const TensorMap& map, int rank, bool im2col) {
   if (map.rank != rank || bool(map.pixels) != im2col) emulator::fail("a TMA instruction does not match its map");
 }
 
-template <class... Coordinates>
+template <int Blocks = 1, class... Coordinates>
 void load_box(u32 to, const TensorMap& map, u32 barrier, Coordinates... coordinates) {
   const int at[5] = {int(coordinates)...};
   expect_map(map, sizeof...(coordinates), false);
-  update_barrier(barrier, 0, -move_box(map, to, at, false));
+  deliver<Blocks>(barrier, [&] { return move_box(map, to, at, false); });
 }
 
 // `at` is the channel, the position along each of `Axes` spatial axes, and the image.
 template <int Axes>
-void walk_im2col(u32 to, const TensorMap& map, u32 barrier, const int (&first)[5], const int (&offsets)[3]) {
+int walk_im2col(u32 to, const TensorMap& map, const int (&first)[5], const int (&offsets)[3]) {
   int at[5];
   std::memcpy(at, first, sizeof(at));
   const auto is_past = [&](int axis) { return at[1 + axis] >= map.sizes[1 + axis] + map.upper[axis]; };
@@ -100,14 +119,15 @@ void walk_im2col(u32 to, const TensorMap& map, u32 barrier, const int (&first)[5
     for (; axis < Axes && (at[1 + axis] += map.stride[axis], is_past(axis)); ++axis) at[1 + axis] = map.lower[axis];
     if (axis == Axes) ++at[1 + Axes];
   }
-  update_barrier(barrier, 0, -map.strides[0] * map.pixels * map.box[0]);
+  return map.strides[0] * map.pixels * map.box[0];
 }
-inline void load_im2col(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int n, u16 dw, u16 dh) {
-  walk_im2col<2>(to, map, barrier, {c, w, h, n}, {dw, dh});
+template <int Blocks = 1>
+void load_im2col(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int n, u16 dw, u16 dh) {
+  deliver<Blocks>(barrier, [&] { return walk_im2col<2>(to, map, {c, w, h, n}, {dw, dh}); });
 }
-inline void load_im2col(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int d, int n, u16 dw, u16 dh,
-                        u16 dd) {
-  walk_im2col<3>(to, map, barrier, {c, w, h, d, n}, {dw, dh, dd});
+template <int Blocks = 1>
+void load_im2col(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int d, int n, u16 dw, u16 dh, u16 dd) {
+  deliver<Blocks>(barrier, [&] { return walk_im2col<3>(to, map, {c, w, h, d, n}, {dw, dh, dd}); });
 }
 
 template <class... Coordinates>
