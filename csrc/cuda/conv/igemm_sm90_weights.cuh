@@ -20,9 +20,10 @@ struct FilterShape {
 template <class Config>
 DEVICE void load_tap(u32 to, const TensorMap& x, u32 full, u32 channel, u32 pixel, Place corner, u32 offsets) {
   if constexpr (Config::POINTWISE)
-    load_box(to, x, full, channel, pixel);
+    load_box<WeightTiles<Config>::X_BLOCKS>(to, x, full, channel, pixel);
   else
-    PixelWalk<Config::VOLUME>::load(to, x, full, channel, corner, u8(offsets >> 16), u8(offsets >> 8), u8(offsets));
+    PixelWalk<Config::VOLUME>::template load<WeightTiles<Config>::X_BLOCKS>(
+        to, x, full, channel, corner, u8(offsets >> 16), u8(offsets >> 8), u8(offsets));
 }
 
 template <class Config>
@@ -46,7 +47,11 @@ struct UprightSteps {
     for (u32 pixel = 64 * first; count > 0; --count, pixel += 64, ring.advance()) {
       const Place corner = walk.corner(walk.locate(pixel));
       const u32 full = ring.fill(STAGE_BYTES), stage = shared + ring.stage * STAGE_BYTES;
-      UNROLLED (int i = 0; i < Y_BOXES; ++i) load_box(stage + i * BOX_BYTES, y, full, filter + 64 * i, pixel);
+      if (ring.template loads<Tiles::Y_BLOCKS>()) {
+        UNROLLED (int i = 0; i < Y_BOXES; ++i)
+          load_box<Tiles::Y_BLOCKS>(stage + i * BOX_BYTES, y, full, filter + 64 * i, pixel);
+      }
+      if (!ring.template loads<Tiles::X_BLOCKS>()) continue;
       UNROLLED (int i = 0; i < X_BOXES; ++i)
         load_tap<Config>(stage + (Y_BOXES + i) * BOX_BYTES, x, full, channels[i], pixel, corner, offsets[i]);
     }

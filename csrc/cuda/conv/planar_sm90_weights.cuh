@@ -136,7 +136,7 @@ struct PlanarSm90Weights {
     float sums[ROW_BLOCKS][COLUMNS / 2] = {};  // see `wgmma`
     p.tiles.for_each_segment([&](u32 tile, u32, u32 count) {
       ring.template consume<T, false, !RIGHT_BY_TMA>(sums, count, fetch, right);
-      float4* slot = p.tiles.slot(blockIdx.x, tile) + threadIdx.x;
+      float4* slot = p.tiles.slot(p.tiles.own_block(), tile) + threadIdx.x;
       const auto for_each_quad = [&](const auto& visit) {
         UNROLLED (int quad = 0; quad < ROW_BLOCKS * COLUMNS / 8; ++quad) {
           const float* four = &sums[quad / (COLUMNS / 8)][quad % (COLUMNS / 8) * 4];

@@ -3,6 +3,9 @@
 // There are few tiles and a long sum, so the steps of all tiles are laid end to end and cut evenly among the blocks.
 // A block that sees all of a tile stores it. Any other leaves its accumulators in scratch, as they lie in its
 // registers, and `FinishWeightsSm90` adds those in block order, so that every run gives the same bits.
+// If every tile is cut in the same places, neighbouring blocks take the same steps of neighbouring tiles: along a row,
+// which has dy in common, or with ROWS_FIRST along a column, which has x. L2 then serves them up to a third sooner.
+// With PAIRED as well, each two blocks are a cluster, and one load of that operand serves both.
 // A `Steps` type says what one step loads and multiplies.
 #pragma once
 
@@ -23,12 +26,21 @@ struct WeightTiles {
   static constexpr int CONSUMERS = Config::GRID_M * GRID_N, THREADS = 128 * CONSUMERS;
   static constexpr int TILE_M = Config::GRID_M * ROW_BLOCKS * 64, TILE_N = GRID_N * COLUMNS,
                        QUADS = TILE_M * TILE_N / 4;
+  static constexpr int X_BLOCKS = 1 + (Config::PAIRED && Config::ROWS_FIRST),
+                       Y_BLOCKS = 1 + (Config::PAIRED && !Config::ROWS_FIRST);
 
   Out* values;
   float4* partials;  // [block + tile][quad][thread]
   u32 filters, channels, taps;
   u32 column_tiles, steps, total_steps, blocks;
 
+  // This block's number in the order of the steps.
+  DEVICE u32 own_block() const {
+    const u32 tiles = total_steps / steps, rows = tiles / column_tiles, turn = blockIdx.x % tiles;
+    if (blocks % tiles) return blockIdx.x;
+    const u32 tile = Config::ROWS_FIRST ? turn % rows * column_tiles + turn / rows : turn;
+    return tile * (blocks / tiles) + blockIdx.x / tiles;
+  }
   DEVICE u32 first_step(u32 block) const { return u64(block) * total_steps / blocks; }
   DEVICE u32 block_of(u32 step) const { return (u64(step + 1) * blocks - 1) / total_steps; }
   DEVICE u32 first_filter(u32 tile) const { return tile / column_tiles * TILE_M; }
@@ -40,8 +52,8 @@ struct WeightTiles {
   // Calls `visit(tile, first step within it, number of steps)` for this block's share.
   template <class Visit>
   DEVICE void for_each_segment(const Visit& visit) const {
-    const u32 end = first_step(blockIdx.x + 1);
-    for (u32 step = first_step(blockIdx.x); step < end;) {
+    const u32 block = own_block(), end = first_step(block + 1);
+    for (u32 step = first_step(block); step < end;) {
       const u32 count = min(end - step, steps - step % steps);
       visit(step / steps, step % steps, count);
       step += count;
@@ -90,7 +102,7 @@ struct WeightTiles {
 template <class Config, class Steps>
 struct WeightsSm90 {
   using Tiles = WeightTiles<Config>;
-  using Stages = Ring<Config::STAGES>;
+  using Stages = Ring<Config::STAGES, Tiles::X_BLOCKS * Tiles::Y_BLOCKS>;
   static constexpr int ROW_BLOCKS = Tiles::ROW_BLOCKS, COLUMNS = Tiles::COLUMNS,
                        BARRIERS_AT = Config::STAGES * Steps::STAGE_BYTES;
   using Registers = RegisterSplit<Tiles::CONSUMERS, ROW_BLOCKS * COLUMNS / 2>;
@@ -111,7 +123,7 @@ struct WeightsSm90 {
       ring.initialise(4 * Tiles::CONSUMERS);
       fence_async_proxy();
     }
-    __syncthreads();
+    Stages::await_initialised();
     await_previous_kernel();
     if (consumer == Tiles::CONSUMERS) {
       Registers::as_producer();
@@ -119,6 +131,7 @@ struct WeightsSm90 {
         p.tiles.for_each_segment(
             [&](u32 tile, u32 first, u32 count) { p.steps.load(p.x, p.y, p.tiles, tile, first, count, shared, ring); });
         release_next_kernel();
+        ring.close();
       }
     } else {
       Registers::as_consumer();
@@ -134,7 +147,7 @@ struct WeightsSm90 {
         if (count == p.tiles.steps) {
           for_each_quad(sums, [&](int quad, float4 values) { p.tiles.store(tile, quad, threadIdx.x, values); });
         } else {
-          float4* slot = p.tiles.slot(blockIdx.x, tile) + threadIdx.x;
+          float4* slot = p.tiles.slot(p.tiles.own_block(), tile) + threadIdx.x;
           for_each_quad(sums, [&](int quad, float4 values) { slot[quad * Tiles::THREADS] = values; });
         }
       });

@@ -41,9 +41,8 @@ def _tiles(problem: Problem, device: Device, config: Config) -> WeightTiles:
     grid_m, grid_n = (_TURNED[tile_m, tile_n], 1) if unit else _GRIDS[tile_m, tile_n]
     steps = ceil_div(problem.y.shape[0] * math.prod(_walk(problem, config).grid), 64)
     cut = grid_m, grid_n, tile_m // 64 // grid_m, tile_n // grid_n
-    return WeightTiles(
-        problem, device, *cut, steps, bool(config["stream"]), None, unit, grid_m if "reuse" in config else 1
-    )
+    reuse = grid_m if "reuse" in config else 1
+    return WeightTiles(problem, device, *cut, steps, bool(config["stream"]), None, unit, reuse, "pair" in config)
 
 
 def _source_rows(problem: Problem, config: Config) -> int:
@@ -75,6 +74,9 @@ def _estimate_us(tiles: WeightTiles, config: Config) -> float:
     problem, stage, y_bytes = tiles.problem, _stage_bytes(tiles, config), tiles.tile_n * hopper.ROW_BYTES
     loaded = (stage - y_bytes) * (1.6 if tiles.unit == 32 else 1) + y_bytes * (1.6 if tiles.tile_n % 64 else 1)
     estimate = tiles.estimate_us(loaded) * (1.04 if tiles.unit and tiles.tile_n < 96 else 1)
+    k, c, *taps = problem.w.shape
+    if math.prod(taps) == 1:  # of two like tiles, the faster reads the larger operand fewer times
+        estimate *= (0.99 if tiles.paired else 1) * (0.995 if (tiles.tile_m - tiles.tile_n) * (c - k) > 0 else 1)
     is_large = 2 * (problem.x.numel + problem.y.numel) > 1.5 * tiles.device.l2_bytes
     if tiles.unit and is_large and tiles.blocks % tiles.tiles:
         # Blocks that read different pixels fetch most of them from memory again.
@@ -88,6 +90,8 @@ def configs(problem: Problem, device: Device) -> list[Config]:
         even, streamed = ({**shape, "stream": stream} for stream in (0, 1))
         is_same = "unit" in shape and _tiles(problem, device, even).blocks == _tiles(problem, device, streamed).blocks
         offered += [even] if is_same else [even, streamed]
+        if math.prod(problem.w.shape[2:]) == 1 and _tiles(problem, device, even).may_pair:  # others wait for products
+            offered.append(even | {"pair": 1})
     return best_first(offered, lambda config: _estimate_us(_tiles(problem, device, config), config))
 
 

@@ -32,6 +32,7 @@ class WeightTiles:
     sizes: tuple[int, int, int] | None = None  # of the result, if it is not the weight as it stands
     unit: int = 0  # channels, if the tiles are turned
     reuse: int = 1
+    paired: bool = False
 
     @property
     def result(self) -> tuple[int, int, int]:
@@ -65,6 +66,18 @@ class WeightTiles:
         return self.column_tiles * ceil_div(rows, self.tile_m)
 
     @property
+    def may_pair(self) -> bool:
+        return not (self.stream or self.unit or self.tiles % 2)
+
+    @property
+    def rows_first(self) -> bool:
+        """Neighbouring blocks should have the larger operand in common, and a pair must have one."""
+        filters, channels, taps = self.result
+        if self.paired and (self.column_tiles % 2 or self.tiles // self.column_tiles % 2):
+            return self.column_tiles % 2 == 1
+        return taps == 1 and channels > filters and not self.unit
+
+    @property
     def blocks(self) -> int:
         processors = self.device.processors
         return least(
@@ -81,7 +94,10 @@ class WeightTiles:
         step_us = hopper.step_us(self.tile_m, self.tile_n, stage_bytes * (1 if in_step else 1.5))
         partial_bytes = 4 * self.tile_m * self.tile_n * (self.blocks + (0 if in_step else self.tiles))
         finish = self.is_split * (3 + 1.3 * partial_bytes / hopper.MEMORY_BYTES_PER_US)
-        return hopper.overlapped(steps * step_us, hopper.memory_us(self.problem)) + finish
+        x, w, y = self.problem.views.values()
+        read = least(x.numel, y.numel // y.shape[1] * math.prod(w.shape[1:]))  # a stride may skip pixels
+        memory_us = self.problem.dtype.itemsize * (read + w.numel + y.numel) / hopper.MEMORY_BYTES_PER_US
+        return hopper.overlapped(steps * step_us, memory_us) + finish
 
     @property
     def constants(self) -> Constants:
@@ -93,6 +109,8 @@ class WeightTiles:
             "COLUMNS": self.columns,
             "UNIT": self.unit,
             "REUSE": self.reuse,
+            "PAIRED": self.paired,
+            "ROWS_FIRST": self.rows_first,
         }
 
     @property
@@ -124,7 +142,8 @@ class WeightTiles:
         shared = stages * (stage_bytes + hopper.STAGE_BARRIER_BYTES)
         constants = {"T": problem.dtype, **self.constants, **constants, "STAGES": stages, "SHARED_BYTES": shared}
         name = f"{solver}_bwd_weights_{DTYPE_NAMES[problem.dtype]}_{self.tile_m}x{self.tile_n}"
-        kernel = Kernel(name, f"conv/{solver}_weights.cuh", template, constants, self.threads)
+        cluster = 1 + self.paired
+        kernel = Kernel(name, f"conv/{solver}_weights.cuh", template, constants, self.threads, cluster=cluster)
         params: Params = {"x": x, "y": y, "tiles": self.params, "steps": steps}
         return Plan((Launch(kernel, (self.blocks,), params, shared + slack, True),)) + self.finish()
 
