@@ -156,12 +156,15 @@ def test_small_planes_share_a_task_on_the_cpu(shape):
     [
         *(pytest.param(case, id=name) for name, case in CASES.items()),
         pytest.param({"shape": (2, 16, 11, 14), "dtype": BF16, "pool": Pool(3, 2, 1)}, id="pool"),
+        pytest.param({"shape": (2, 6, 7, 8), "pool": Pool(2, 1, 1), "norm": "eval"}, id="dense pool"),
         *(pytest.param(case, id=name, marks=on_gpu) for name, case in MORE_CASES.items()),
         *(
             pytest.param(case, marks=on_gpu)
             for case in [
                 {"shape": (32, 64, 112, 112), "dtype": BF16, "pool": Pool(3, 2, 1)},
                 {"shape": (3, 6, 9, 9), "dtype": FP32, "pool": Pool(2, 2, 0), "activation": "silu", "norm": "eval"},
+                {"shape": (3, 8, 10, 12), "dtype": FP32, "pool": Pool(3, 2, 0)},
+                {"shape": (3, 8, 10, 11), "dtype": BF16, "pool": Pool(2, 3, 1)},
                 {"shape": (3, 5, 9, 9), "dtype": FP64, "pool": Pool(3, 3, 1)},
                 {"shape": (4, 32, 9, 9), "dtype": BF16, "out_dtype": FP32, "norm": "eval", "residual": True},
                 {"shape": (4, 32, 9, 9), "dtype": BF16, "out_dtype": FP32, "norm": "eval", "pool": Pool(3, 2, 1)},

@@ -4,6 +4,7 @@
 //   GradientSums   g = dout activation'(z), written if it is needed again, with its sums and those of g (x - mean)
 //   Totals         adds those sums over the parts in a fixed order, in double precision
 //   InputGradient  dx = g scale + x slope + offset, plus any gradient that x already has
+//   Unpool         the same behind a max-pool. A thread takes a cell of pixels, which share their windows.
 #pragma once
 
 #include "common/welford_block.cuh"
@@ -158,10 +159,36 @@ struct Totals {
   }
 };
 
+// A thread's coefficients, and the arithmetic that gives dx.
+template <class Config>
+struct NormBackward {
+  using W = Walk<Config>;
+  using A = typename W::A;
+  using In = Vector<typename Config::T, W::WIDTH>;
+
+  const InputGradientParams& p;
+  typename W::PerChannel scale, shift, slope = {}, offset = {};
+
+  DEVICE NormBackward(const InputGradientParams& params, const W& walk)
+      : p(params), scale(walk.table(p.from.coefficients, SCALE)), shift(walk.table(p.from.coefficients, SHIFT)) {
+    if constexpr (Config::TRAINING) slope = walk.table(p.corrections, 0), offset = walk.table(p.corrections, 1);
+  }
+
+  template <class Gradient>
+  DEVICE void store(i64 at, const ActivationGradient<Config>& through, const In& addend, const Gradient& grad) const {
+    A grad_x[W::WIDTH];
+    UNROLLED (int i = 0; i < W::WIDTH; ++i) {
+      const A g = through(i, grad(i), scale[i], shift[i], A(p.from.a), A(p.from.b)) * through.factor;
+      grad_x[i] = Config::TRAINING ? fma(g, scale[i], fma(through.x[i], slope[i], offset[i])) : g * scale[i];
+      if constexpr (Config::HAS_ADDEND) grad_x[i] += addend[i];
+    }
+    static_cast<In*>(p.grad_x)[at] = In::rounded(grad_x);
+  }
+};
+
 template <class Config>
 struct InputGradient {
   using W = Walk<Config>;
-  using A = typename W::A;
   using In = Vector<typename Config::T, W::WIDTH>;
   using Out = Vector<typename Config::OutT, W::WIDTH>;
   using Params = InputGradientParams;
@@ -172,36 +199,60 @@ struct InputGradient {
     release_next_kernel();
     await_previous_kernel();
 
-    select<Config::POOLED, PooledGradient<Config>, Out> grad[W::UNROLL];
+    Out grad[W::UNROLL];
     In addend[W::UNROLL];
     ActivationGradient<Config> through[W::UNROLL];
     UNROLLED (int u = 0; u < W::UNROLL; ++u) {
       const int row = walk.row(walk.part, p.walk.parts, u);
       if (!walk.owns(row)) continue;
-      if constexpr (Config::POOLED)
-        grad[u].load(walk, row, params.pool, static_cast<const Out*>(p.grad), params.places);
-      else
-        grad[u] = static_cast<const Out*>(p.grad)[walk.at(row, p.pitches.grad)];
+      grad[u] = static_cast<const Out*>(p.grad)[walk.at(row, p.pitches.grad)];
       through[u].load(p, walk, row);
       if constexpr (Config::HAS_ADDEND) addend[u] = static_cast<const In*>(params.addend)[walk.at(row)];
     }
-    const auto scale = walk.table(p.coefficients, SCALE), shift = walk.table(p.coefficients, SHIFT);
-    typename W::PerChannel slope = {}, offset = {};
-    if constexpr (Config::TRAINING)
-      slope = walk.table(params.corrections, 0), offset = walk.table(params.corrections, 1);
-
-    const A a = A(p.a), b = A(p.b);
+    const NormBackward<Config> norm(params, walk);
     UNROLLED (int u = 0; u < W::UNROLL; ++u) {
       const int row = walk.row(walk.part, p.walk.parts, u);
-      if (!walk.owns(row)) continue;
-      A grad_x[W::WIDTH];
-      UNROLLED (int i = 0; i < W::WIDTH; ++i) {
-        const A g = through[u](i, grad[u][i], scale[i], shift[i], a, b) * through[u].factor;
-        grad_x[i] = Config::TRAINING ? fma(g, scale[i], fma(through[u].x[i], slope[i], offset[i])) : g * scale[i];
-        if constexpr (Config::HAS_ADDEND) grad_x[i] += addend[u][i];
-      }
-      static_cast<In*>(params.grad_x)[walk.at(row)] = In::rounded(grad_x);
+      if (walk.owns(row)) norm.store(walk.at(row), through[u], addend[u], [&](int i) { return grad[u][i]; });
     }
+  }
+};
+
+// Its walk's rows are the cells.
+template <class Config>
+struct Unpool {
+  using W = Walk<Config>;
+  using In = Vector<typename Config::T, W::WIDTH>;
+  using Windows = CellWindows<Config>;
+  using Params = InputGradientParams;
+  static constexpr int STRIDE = Config::STRIDE;
+  static_assert(W::UNROLL == 1, "a cell fills a thread's registers");
+
+  static DEVICE void run(const Params& params) {
+    const GradientParams& p = params.from;
+    const PoolParams& pool = params.pool;
+    const W walk(p.walk);
+    const int row = walk.row(walk.part, p.walk.parts, 0), n = walk.sample(row);
+    const u32 cell = row - n * p.walk.rows_per_sample, across = ceil_div<u32>(pool.width, STRIDE);
+    const int cell_h = cell / across, cell_w = cell % across;
+    const auto for_each_pixel = [&](const auto& visit) {
+      UNROLLED (int h = 0; h < STRIDE; ++h)
+        UNROLLED (int w = 0; w < STRIDE; ++w)
+          if (const int y = cell_h * STRIDE + h, x = cell_w * STRIDE + w; y < pool.height && x < pool.width)
+            visit(h, w, (n * pool.height + y) * pool.width + x);
+    };
+    release_next_kernel();
+    await_previous_kernel();
+    if (!walk.owns(row)) return;
+
+    ActivationGradient<Config> through[STRIDE][STRIDE];
+    for_each_pixel([&](int h, int w, int pixel) { through[h][w].load(p, walk, pixel); });
+    const Windows windows(walk, pool, n, cell_h, cell_w, static_cast<const typename Windows::Out*>(p.grad),
+                          params.places);
+    const NormBackward<Config> norm(params, walk);
+    for_each_pixel([&](int h, int w, int pixel) {
+      const In addend = Config::HAS_ADDEND ? static_cast<const In*>(params.addend)[walk.at(pixel)] : In{};
+      norm.store(walk.at(pixel), through[h][w], addend, [&](int i) { return windows.gradient(h, w, i); });
+    });
   }
 };
 

@@ -77,36 +77,37 @@ struct MaxPool {
   }
 };
 
-// The gradient of one full-size vector: that of every window which it won.
+// The windows that overlap a cell of STRIDE x STRIDE pixels. Which of them can hold which pixel is known at compile
+// time.
 template <class Config>
-struct PooledGradient {
+struct CellWindows {
   using W = Walk<Config>;
   using Out = Vector<typename Config::OutT, W::WIDTH>;
-  static constexpr int WINDOW = Config::WINDOW, STRIDE = Config::STRIDE, REACH = ceil_div(WINDOW, STRIDE);
-  static constexpr u32 NOWHERE = 0xff;
+  static constexpr int WINDOW = Config::WINDOW, STRIDE = Config::STRIDE, PADDING = Config::PADDING;
+  static constexpr int BEFORE = (WINDOW - 1 - PADDING) / STRIDE, COUNT = BEFORE + 1 + (STRIDE - 1 + PADDING) / STRIDE;
 
-  Out grad[REACH * REACH];
-  Places<W::WIDTH> places[REACH * REACH];
-  u32 mine[REACH * REACH];
+  Out grad[COUNT][COUNT] = {};
+  Places<W::WIDTH> places[COUNT][COUNT] = {};
 
-  DEVICE void load(const W& walk, int row, const PoolParams& pool, const Out* from, const void* all_places) {
-    const int n = walk.sample(row), pixel = row - n * walk.p.rows_per_sample;
-    const int h = u32(pixel) / pool.width + Config::PADDING, w = u32(pixel) % pool.width + Config::PADDING;
-    UNROLLED (int k = 0; k < REACH * REACH; ++k) {
-      const int ph = h / STRIDE - k / REACH, pw = w / STRIDE - k % REACH, r = h - ph * STRIDE, s = w - pw * STRIDE;
-      const bool real = r < WINDOW && s < WINDOW && u32(ph) < pool.pooled_height && u32(pw) < pool.pooled_width;
-      mine[k] = real ? r * WINDOW + s : NOWHERE;
-      grad[k] = {}, places[k] = {};
-      if (!real) continue;
-      const i64 at = walk.at((n * pool.pooled_height + ph) * pool.pooled_width + pw);
-      grad[k] = from[at], places[k] = static_cast<const Places<W::WIDTH>*>(all_places)[at];
-    }
+  DEVICE CellWindows(const W& walk, const PoolParams& pool, int n, int cell_h, int cell_w, const Out* from,
+                     const void* all_places) {
+    UNROLLED (int j = 0; j < COUNT; ++j)
+      UNROLLED (int k = 0; k < COUNT; ++k) {
+        const int h = cell_h + j - BEFORE, w = cell_w + k - BEFORE;
+        if (u32(h) >= pool.pooled_height || u32(w) >= pool.pooled_width) continue;
+        const i64 at = walk.at((n * pool.pooled_height + h) * pool.pooled_width + w);
+        grad[j][k] = from[at], places[j][k] = static_cast<const Places<W::WIDTH>*>(all_places)[at];
+      }
   }
 
-  DEVICE typename W::A operator[](int i) const {
+  // Of value `i` of the cell's pixel (h, w): that of every window which it won.
+  DEVICE typename W::A gradient(int h, int w, int i) const {
     typename W::A sum = 0;
-    UNROLLED (int k = 0; k < REACH * REACH; ++k)
-      if (places[k][i] == mine[k]) sum += grad[k][i];
+    UNROLLED (int j = 0; j < COUNT; ++j)
+      UNROLLED (int k = 0; k < COUNT; ++k) {
+        const u32 r = h + PADDING - (j - BEFORE) * STRIDE, s = w + PADDING - (k - BEFORE) * STRIDE;
+        if (r < WINDOW && s < WINDOW && places[j][k][i] == r * WINDOW + s) sum += grad[j][k][i];
+      }
     return sum;
   }
 };

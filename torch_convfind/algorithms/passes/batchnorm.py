@@ -13,7 +13,7 @@ from ...core.problem import Operand
 from ...core.view import View
 from ..epilogue import PARTIAL_STATISTICS
 from .pointwise import pointwise, pointwise_outputs, publish
-from .pool import max_pool, max_pool_outputs, pool_constants, pool_params
+from .pool import cells_of, max_pool, max_pool_outputs, pool_constants, pool_params
 from .reduce import merge_statistics, welford_bytes
 from .tail import Slope, Tail
 from .walk import THREADS, Style, Walk, activation_number, activation_params, given, residual_params
@@ -21,7 +21,7 @@ from .walk import THREADS, Style, Walk, activation_number, activation_params, gi
 REDUCING = Style(vectors=4, lanes=8, reversed=True, resident=2, persistent=True)
 APPLYING = Style(vectors=4, lanes=32, reversed=False, resident=3)
 ADDING = Style(vectors=2, lanes=32, reversed=False, resident=3)
-UNPOOLING = Style(vectors=2, lanes=32, reversed=False, resident=2)
+UNPOOLING = Style(vectors=1, lanes=32, reversed=False, resident=2)
 _TOTALS_CHANNELS = 4
 
 FORWARD_INPUTS = ("x", "residual", "factors", "bias", "gamma", "beta", "mean", "variance", "statistics", "batches")
@@ -119,7 +119,7 @@ def bias_totals(tail: Tail, device: Device, partial: str, parts: int) -> Plan:
 def input_gradient(tail: Tail, device: Device, from_g: bool) -> Step:
     adds = "addend" in tail.operands
     tail = replace(tail, pitches=tail.pitches._replace(grad=0)) if from_g else tail
-    walk = Walk.over(tail.view, tail, device, UNPOOLING if tail.pool else ADDING if adds else APPLYING)
+    walk = Walk.over(cells_of(tail), tail, device, UNPOOLING if tail.pool else ADDING if adds else APPLYING)
     grad, slope = ("g", Slope.NONE) if from_g else ("grad", tail.slope)
     source, constants = _through_activation(tail, walk, grad, "x", slope, tail.training)
     params = {
@@ -130,13 +130,8 @@ def input_gradient(tail: Tail, device: Device, from_g: bool) -> Step:
         "grad_x": Address("grad_x"),
         "pool": pool_params(tail),
     }
-    constants |= {
-        "TRAINING": tail.training,
-        "HAS_ADDEND": adds,
-        "POOLED": tail.pool is not None,
-        **pool_constants(tail),
-    }
-    return walk.step("batchnorm", "InputGradient", tail, params, constants)
+    constants |= {"TRAINING": tail.training, "HAS_ADDEND": adds, **pool_constants(tail)}
+    return walk.step("batchnorm", "Unpool" if tail.pool else "InputGradient", tail, params, constants)
 
 
 def _through_activation(

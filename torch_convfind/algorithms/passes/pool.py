@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...core.device import Device
-from ...core.plan import Address, Plan
+from ...core.plan import Address, Plan, ceil_div
 from ...core.problem import Operand
 from ...core.view import View
 from .pointwise import channel_bytes, channel_constants, channel_outputs, channel_params
@@ -16,9 +16,9 @@ STYLE = Style(vectors=2, lanes=32, reversed=True, resident=2)
 
 
 def applies(pool: Pool, view: View, device_type: str) -> bool:
-    """Whether the kernel takes this pool. Larger or denser windows would not fit its registers."""
+    """Whether the kernels take it. Larger strides, and larger or denser windows, would not fit their registers."""
     window, stride, padding = pool
-    small = 2 <= window <= min(3, 2 * stride) and 0 <= 2 * padding <= window
+    small = 2 <= window <= min(3, 2 * stride) and stride <= 3 and 0 <= 2 * padding <= window
     fits = len(view.shape) == 4 and all(size + 2 * padding >= window for size in view.shape[2:])
     return device_type == "cuda" and small and fits and view.shape[1] > 1 and not view.is_contiguous
 
@@ -47,6 +47,14 @@ def max_pool_outputs(tail: Tail) -> dict[str, Operand]:
     if tail.slope is not None:
         outputs |= {"winners": Operand(view, tail.dtype), "places": Operand(view, torch.uint8)}
     return outputs
+
+
+def cells_of(tail: Tail) -> View:
+    """The image with one pixel for each that a step of the pool moves over."""
+    if not tail.pool:
+        return tail.view
+    samples, channels, *sizes = tail.view.shape
+    return View.dense((samples, channels, *(ceil_div(size, tail.pool[1]) for size in sizes)), channels_last=True)
 
 
 def pool_params(tail: Tail) -> dict[str, int]:
