@@ -73,12 +73,14 @@ def check(device, shape, k, activation=nn.ReLU, residual=False, forks=False, mea
         {"shape": (3, 24, 19, 17), "k": 136, "residual": True, "mean": 100.0},
         {"shape": (3, 24, 19, 17), "k": 136, "residual": True, "penalty": True},
         {"shape": (2, 40, 13, 9), "k": 136, "activation": nn.ReLU6, "forks": True},
+        {"shape": (2, 64, 13, 9), "k": 128, "residual": True, "mean": 100.0},
         *(
             pytest.param(case, marks=on_gpu)
             for case in [
                 {"shape": (32, 64, 56, 56), "k": 256, "residual": True, "grad_mean": 1.0},
                 {"shape": (32, 64, 56, 56), "k": 256, "activation": nn.Identity, "mean": 100.0},
                 {"shape": (31, 128, 27, 29), "k": 512, "residual": True},
+                {"shape": (31, 128, 27, 29), "k": 384, "activation": nn.Identity, "mean": 3.0},
                 {"shape": (8, 16, 112, 112), "k": 96, "activation": nn.ReLU6, "forks": True},
                 {"shape": (2, 8, 13, 11), "k": 520, "activation": nn.Identity, "forks": True},
             ]

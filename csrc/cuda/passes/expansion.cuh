@@ -14,6 +14,7 @@
 //   Mixing           M and the offset
 #pragma once
 
+#include "common/pipeline_sm90.cuh"
 #include "common/prologue.cuh"
 #include "passes/channel.cuh"
 #include "passes/reduce.cuh"
@@ -21,10 +22,16 @@
 
 namespace convfind {
 
-// Writes partial[part][K][C + 2]: left^T x over the part's rows, then left's column sums, then zero.
+// Of a row of partial products. It is whole sectors of memory, which L2 can take without reading them first.
+template <int C>
+constexpr int PITCH = C + 8;
+
+// Writes partial[part][K][PITCH]: left^T x over the part's rows, then left's column sums, then zeros.
 // A block owns SLICE channels of left, a warp 16 at a time, and streams tiles of ROWS rows through a ring.
+// With WGMMA, for multiples of 64 channels on Hopper, four warps multiply together. Their sums lie as they would
+// without.
 //
-// With GRAM, x and left are one tensor, which is raw if there is a prologue. A part is then [C + 1][C + 2]: the
+// With GRAM, x and left are one tensor, which is raw if there is a prologue. A part is then [C + 1][PITCH]: the
 // products about the part's own mean, and in the last row that mean and the number of rows.
 template <class Config>
 struct Moments {
@@ -32,12 +39,15 @@ struct Moments {
   using V = Vector<T, 8>;
   static constexpr int C = Config::C, K = Config::K, SLICE = Config::SLICE, ROWS = Config::ROWS,
                        STAGES = Config::STAGES;
-  static constexpr bool GRAM = Config::GRAM, MASKS = Config::ACTIVATION != IDENTITY;
+  static constexpr bool WGMMA = Config::WGMMA, GRAM = Config::GRAM, MASKS = Config::ACTIVATION != IDENTITY;
   static constexpr int WIDE = ceil_div(C, 16) * 16, WARPS = PASS_THREADS / 32, STRIPS = ceil_div(SLICE / 16, WARPS);
   // Sixteen spare bytes a row keep ldmatrix free of bank conflicts.
-  static constexpr int LEFT_PITCH = 2 * SLICE + 16, X_PITCH = 2 * WIDE + 16;
+  static constexpr int LEFT_PITCH = 2 * SLICE + 16 * !WGMMA, X_PITCH = 2 * WIDE + 16 * !WGMMA;
   static constexpr int OUT_AT = ROWS * LEFT_PITCH, X_AT = GRAM ? 0 : (1 + MASKS) * OUT_AT,
-                       STAGE = X_AT + ROWS * X_PITCH;
+                       STAGE = X_AT + ROWS * X_PITCH, ONES_AT = STAGES * STAGE;
+  static constexpr u32 ONES = 0x3f803f80;
+  using Products = float[STRIPS][WIDE / 8][4];
+  using Sums = float[STRIPS][WGMMA ? 8 : 4];
   static_assert(is_same<T, bf16> && SLICE % 16 == 0 && ROWS % 16 == 0 && (!GRAM || SLICE == WIDE), "unsupported shape");
 
   struct Params {
@@ -59,11 +69,41 @@ struct Moments {
     }
   }
 
-  // Adds left^T x to `products`, and if `with_sums` left's column sums to `sums`.
-  static DEVICE void multiply(float (&products)[STRIPS][WIDE / 8][4], float (&sums)[STRIPS][4], const u8* left,
-                              const u8* x, bool with_sums) {
+  // The byte of a tile at which a vector starts. wgmma reads swizzled boxes of 64 channels.
+  template <int Pitch>
+  static DEVICE u32 byte_of(int row, int channel) {
+    return WGMMA ? channel / 64 * ROWS * ROW_BYTES + swizzled(row, channel % 64 / 8) : row * Pitch + 2 * channel;
+  }
+
+  // Adds left^T x to `products`, and if `WithSums` left's column sums to `sums`. It also calls `meanwhile()`.
+  template <bool WithSums, class Meanwhile>
+  static DEVICE void multiply(Products& products, Sums& sums, const u8* left, const u8* x, const Meanwhile& meanwhile) {
+    if constexpr (WGMMA) {
+      static_assert(STRIPS == 1, "a warpgroup has one box of left");
+      auto& all = reinterpret_cast<float (&)[WIDE / 2]>(products);
+      // With one box, the second warpgroup repeats the first's work, and nothing reads its sums.
+      const u64 a = describe_matrix(shared_address(left) + warp_index() / 4 % (SLICE / 64) * ROWS * ROW_BYTES);
+      const u64 b = describe_matrix(shared_address(x), 8 * ROW_BYTES, ROWS * ROW_BYTES);
+      const u64 ones = describe_matrix(shared_address(shared_memory()) + ONES_AT);
+      begin_wgmma();
+      UNROLLED (int row = 0; row < ROWS; row += 16) {
+        wgmma<T, true, true>(all, advanced(a, row * ROW_BYTES), advanced(b, row * ROW_BYTES), true);
+        if constexpr (WithSums) wgmma<T, true, true>(sums[0], advanced(a, row * ROW_BYTES), ones, true);
+      }
+      commit_wgmma();
+      meanwhile();
+      await_wgmma<0>();
+      pin_registers(all), pin_registers(sums[0]);
+    } else {
+      meanwhile();
+      multiply_by_warps(products, sums, left, x, WithSums);
+    }
+  }
+
+  static DEVICE void multiply_by_warps(Products& products, float (&sums)[STRIPS][4], const u8* left, const u8* x,
+                                       bool with_sums) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const u32 ones = with_sums ? 0x3f803f80 : 0;
+    const u32 ones = with_sums ? ONES : 0;
     const u32 left_rows = shared_address(left) + (lane / 16 * 8 + lane % 8) * LEFT_PITCH + lane / 8 % 2 * 16;
     const u32 x_rows = shared_address(x) + lane % 16 * X_PITCH + lane / 16 * 16;
     UNROLLED (int strip = 0; strip < STRIPS; ++strip) {
@@ -119,6 +159,7 @@ struct Moments {
     const int part = blockIdx.x / SLICES, first_channel = blockIdx.x % SLICES * SLICE;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, tiles = ceil_div(p.rows, ROWS);
     u8* const ring = shared_memory();
+    if constexpr (WGMMA) reinterpret_cast<uint2*>(ring + ONES_AT)[threadIdx.x] = {ONES, ONES};
     await_previous_kernel();
 
     // Tiles go from last to first, to meet what the previous kernel left in L2.
@@ -130,13 +171,13 @@ struct Moments {
         for_vectors<SLICE>([&](int, int row, int k) {
           const bool real = top + row < p.rows && first_channel + k < K;
           const i64 at = real ? i64(top + row) * K + first_channel + k : 0;
-          copy_async<16>(stage + row * LEFT_PITCH + 2 * k, p.left + at, real);
-          if constexpr (MASKS) copy_async<16>(stage + OUT_AT + row * LEFT_PITCH + 2 * k, p.out + at, real);
+          copy_async<16>(stage + byte_of<LEFT_PITCH>(row, k), p.left + at, real);
+          if constexpr (MASKS) copy_async<16>(stage + OUT_AT + byte_of<LEFT_PITCH>(row, k), p.out + at, real);
         });
         if constexpr (!GRAM)
           for_vectors<WIDE>([&](int, int row, int c) {
             const bool real = top + row < p.rows && c < C;
-            copy_async<16>(stage + X_AT + row * X_PITCH + 2 * c, p.x + (real ? i64(top + row) * C + c : 0), real);
+            copy_async<16>(stage + X_AT + byte_of<X_PITCH>(row, c), p.x + (real ? i64(top + row) * C + c : 0), real);
           });
       }
       commit_copies();
@@ -164,11 +205,17 @@ struct Moments {
     }
 
     int count = 0;
-    float products[STRIPS][WIDE / 8][4] = {}, sums[STRIPS][4] = {};
+    Products products = {};
+    Sums sums = {};
+    const auto publish = [] {
+      if constexpr (WGMMA) fence_async_proxy();
+    };
 #pragma unroll 1
     for (int step = 0, top; (top = first_row(step)) >= 0; ++step) {
       u8 *const stage = ring + step % STAGES * STAGE, *const spare = ring + (step + STAGES - 1) % STAGES * STAGE;
-      const auto place = [](u8* tile, int row, int k) { return reinterpret_cast<V*>(tile + row * LEFT_PITCH + 2 * k); };
+      const auto place = [](u8* tile, int row, int k) {
+        return reinterpret_cast<V*>(tile + byte_of<LEFT_PITCH>(row, k));
+      };
       const auto is_real = [&](int row, int k) { return top + row < p.rows && first_channel + k < K; };
       count += min(ROWS, p.rows - top);
 
@@ -194,8 +241,10 @@ struct Moments {
           const Difference difference(*place(stage, row, k), pivots[GRAM ? i : 0]);
           *place(stage, row, k) = difference.high, rounded |= difference.was_rounded();
         });
+        publish();
         rounded = __syncthreads_or(rounded);
       } else {
+        publish();
         __syncthreads();
       }
 
@@ -209,14 +258,14 @@ struct Moments {
           }
           *place(spare, row, k) = low;
         });
+        publish();
         __syncthreads();
+        multiply<true>(products, sums, spare, stage, [] {});
 #pragma unroll 1
-        for (int term = 1; term < 4; ++term)
-          multiply(products, sums, term & 1 ? spare : stage, term & 2 ? spare : stage, term == 1);
+        for (int term = 0; term < 2; ++term) multiply<false>(products, sums, term ? spare : stage, spare, [] {});
         __syncthreads();
       }
-      load(step + STAGES - 1);
-      multiply(products, sums, stage, stage + X_AT, true);
+      multiply<true>(products, sums, stage, stage + X_AT, [&] { load(step + STAGES - 1); });
     }
     release_next_kernel();
 
@@ -228,7 +277,7 @@ struct Moments {
           if (k < SLICE && first_channel + k < K) body(strip, half, first_channel + k);
         }
     };
-    float* const partial = p.partial + i64(part) * (K + GRAM) * (C + 2);
+    float* const partial = p.partial + i64(part) * (K + GRAM) * PITCH<C>;
     float* const drifts = reinterpret_cast<float*>(ring);  // the means less the pivots
     if constexpr (GRAM) {
       __syncthreads();
@@ -237,17 +286,17 @@ struct Moments {
       });
       __syncthreads();
       if (threadIdx.x <= C)
-        partial[C * (C + 2) + threadIdx.x] = threadIdx.x < C ? widen(own_pivot) + drifts[threadIdx.x] : float(count);
+        partial[C * PITCH<C> + threadIdx.x] = threadIdx.x < C ? widen(own_pivot) + drifts[threadIdx.x] : float(count);
     }
     for_rows([&](int strip, int half, int k) {
       const float sum = sums[strip][2 * half];
-      float2* const to = reinterpret_cast<float2*>(partial + k * (C + 2));
+      float2* const to = reinterpret_cast<float2*>(partial + k * PITCH<C>);
       UNROLLED (int c = 0; c < C; c += 8) {
         float2 pair = {products[strip][c / 8][2 * half], products[strip][c / 8][2 * half + 1]};
         if constexpr (GRAM) pair.x -= sum * drifts[c + lane % 4 * 2], pair.y -= sum * drifts[c + lane % 4 * 2 + 1];
         to[c / 2 + lane % 4] = pair;
       }
-      if (lane % 4 == 0) to[C / 2] = {sum, 0.f};
+      to[C / 2 + lane % 4] = {lane % 4 ? 0.f : sum, 0.f};
     });
   }
 };
@@ -281,8 +330,8 @@ struct Covariance {
     release_next_kernel();
     await_previous_kernel();
     const Products total = sum_over_parts<LANES, Config::SLICES, Products>(p.parts, [&](int part) {
-      const float *own = p.partial + part * (C + 1) * (C + 2), *means = own + C * (C + 2);
-      return Products{means[C], means[k], means[c], own[k * (C + 2) + c]};
+      const float *own = p.partial + part * (C + 1) * PITCH<C>, *means = own + C * PITCH<C>;
+      return Products{means[C], means[k], means[c], own[k * PITCH<C> + c]};
     });
     if (threadIdx.x >= LANES) return;
     p.moments[element] = total.products / total.count;
@@ -353,12 +402,17 @@ struct Project {
     release_next_kernel();
     await_previous_kernel();
     const int k = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    const float* const covariance = reinterpret_cast<const float*>(shared_memory());
+    for (int i = 4 * threadIdx.x; i < C * C; i += 4 * 32 * WARPS)
+      copy_async<16>(shared_address(covariance + i), p.moments + i);
+    commit_copies();
+    V weights[C / 8];
+    UNROLLED (int i = 0; i < C / 8; ++i) weights[i] = reinterpret_cast<const V*>(p.w + k * C)[i];
+    await_copies<0>();
+    __syncthreads();
     float row[ceil_div(C, 32)] = {};
-#pragma unroll 16
-    for (int other = 0; other < C; ++other) {
-      const float weight = widen(p.w[k * C + other]);
-      for_lane_channels<C>([&](int j, int c) { row[j] += weight * p.moments[other * C + c]; });
-    }
+    UNROLLED (int other = 0; other < C; ++other)
+      for_lane_channels<C>([&](int j, int c) { row[j] += weights[other / 8][other % 8] * covariance[other * C + c]; });
     float mean = 0, variance = 0, if_independent = 0;
     for_lane_channels<C>([&](int j, int c) {
       const float weight = widen(p.w[k * C + c]), input_mean = p.moments[C * C + c];
@@ -397,10 +451,10 @@ struct WeightGradient {
     await_previous_kernel();
     const int k = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     const float scale = p.coefficients[SCALE * K + k], inverse = p.coefficients[INVERSE_DEVIATION * K + k];
-    const float sum = p.moments[k * (C + 2) + C];
+    const float sum = p.moments[k * PITCH<C> + C];
     float centred[ceil_div(C, 32)], correlation = 0;
     for_lane_channels<C>([&](int j, int c) {
-      centred[j] = p.moments[k * (C + 2) + c] - sum * p.projection[K * C + c];
+      centred[j] = p.moments[k * PITCH<C> + c] - sum * p.projection[K * C + c];
       correlation += centred[j] * widen(p.w[k * C + c]);
     });
     correlation = warp_sum(correlation);

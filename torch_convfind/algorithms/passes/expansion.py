@@ -19,7 +19,8 @@ FORWARD_INPUTS = ("x", "w", "gamma", "beta", "mean", "variance", "batches", "raw
 BACKWARD_INPUTS = ("grad", "out", "x", "w", "projection", "coefficients")
 
 _MOST_CHANNELS = 128  # a warp's products must fit its registers
-_STAGES, _WARPS, _MIXING_WARPS, _COVARIANCE_LANES = 4, 4, 16, 16
+_STAGES, _WARPS, _MIXING_WARPS, _COVARIANCE_LANES = 4, 4, 32, 16
+_SPARE_COLUMNS, _ONES_BYTES = 8, 2048
 
 
 def pays(channels: int, y: View, device: Device) -> bool:
@@ -42,7 +43,7 @@ def forward(tail: Tail, channels: int, device: Device, before: Ops = ()) -> tupl
         "channel": channel_params(tail) | statistics | {"coefficients": Address("coefficients")},
         "rows": tail.count,
     }
-    shared_bytes = 32 * _WARPS * welford_bytes(torch.float32, _WARPS)
+    shared_bytes = max(4 * channels**2, 32 * _WARPS * welford_bytes(torch.float32, _WARPS))
     project = _small("Project", tail, channels, params, tail.channels // _WARPS, _WARPS, shared_bytes)
     outputs = {address.buffer: _floats(tail.channels) for address in statistics.values()} | {
         "projection": _floats(tail.channels + 1, channels)
@@ -79,11 +80,14 @@ def _moments(tail: Tail, c: int, device: Device, gram: bool, before: Ops = ()) -
     k, wide, masks = c if gram else tail.channels, ceil_div(c, 16) * 16, not gram and tail.activation != IDENTITY
     slices = ceil_div(k, 256 if wide <= 32 else 128)
     width = ceil_div(k, 16 * slices) * 16
-    row_bytes = 2 * wide + 16 + (0 if gram else (1 + masks) * (2 * width + 16))
-    resident, room = 2, (device.shared_bytes // 2 - 1024) // _STAGES
-    if room < 16 * row_bytes:
-        resident, room = 1, device.shared_bytes // _STAGES
-    rows = min(room // row_bytes // 16 * 16, 8192 // wide // 16 * 16, 256)  # a larger tile would need more registers
+    uses_wgmma = device.arch == 90 and wide % 64 == width % 64 == 0
+    gap, ones_bytes = (0, _ONES_BYTES) if uses_wgmma else (16, 0)
+    row_bytes = 2 * wide + gap + (0 if gram else (1 + masks) * (2 * width + gap))
+    resident, room = 2, (device.shared_bytes // 2 - 1024 - ones_bytes) // _STAGES
+    if room < 16 * row_bytes or (uses_wgmma and (wide > 64 or not gram)):  # one block leaves half the partial sums
+        resident, room = 1, (device.shared_bytes - ones_bytes) // _STAGES
+    most = 16384 if uses_wgmma and resident == 1 else 8192  # a larger tile would need more registers
+    rows = min(room // row_bytes // 16 * 16, most // wide // 16 * 16, 256)
     parts = min(ceil_div(tail.count, rows), max(1, device.processors * resident // slices))
     constants: Constants = {
         "T": tail.dtype,
@@ -93,6 +97,7 @@ def _moments(tail: Tail, c: int, device: Device, gram: bool, before: Ops = ()) -
         "ROWS": rows,
         "STAGES": _STAGES,
         "GRAM": gram,
+        "WGMMA": uses_wgmma,
     }
     constants = {**constants, **prologue.constants(before), "ACTIVATION": activation_number(tail) if masks else 0}
     a, b, *_ = *tail.activation.args, 0.0, 0.0
@@ -110,10 +115,10 @@ def _moments(tail: Tail, c: int, device: Device, gram: bool, before: Ops = ()) -
     }
     name = "convfind_covariance" if gram else "convfind_gradient_moments"
     kernel = Kernel(name, "passes/expansion.cuh", "Moments", constants, THREADS, resident)
-    launch = Launch(kernel, (parts * slices,), params, _STAGES * rows * row_bytes, dependent=True)
+    launch = Launch(kernel, (parts * slices,), params, _STAGES * rows * row_bytes + ones_bytes, dependent=True)
     if gram:
         return Plan((launch,)) + _covariance(c, parts)
-    count = k * (c + 2)
+    count = k * (c + _SPARE_COLUMNS)
     return Plan((launch,), {"moments": 4 * count}) + sum_partials(torch.float32, parts, (count,), (1,), out="moments")
 
 
@@ -122,7 +127,7 @@ def _covariance(c: int, parts: int) -> Plan:
     kernel = Kernel("convfind_merge_covariance", "passes/expansion.cuh", "Covariance", constants, THREADS)
     params: Params = {"partial": Address(PARTIALS), "moments": Address("moments"), "parts": parts}
     launch = Launch(kernel, (c * c // _COVARIANCE_LANES,), params, 16 * THREADS, dependent=True)
-    return Plan((launch,), {PARTIALS: 4 * parts * (c + 1) * (c + 2), "moments": 4 * (c + 1) * c})
+    return Plan((launch,), {PARTIALS: 4 * parts * (c + 1) * (c + _SPARE_COLUMNS), "moments": 4 * (c + 1) * c})
 
 
 def _small(
