@@ -17,7 +17,7 @@ from ..support import forget_plans
 def _emulated_choice(gpu, problem, where, scope):
     """The CPU's solvers take the problems that they can, and Hopper's first configs take the others."""
     is_hoppers = problem.is_relay or problem.is_per_sample or problem.is_pixelwise or problem.frames
-    if not (is_hoppers or problem.fp8 or problem.has("quantize")):
+    if not (is_hoppers or problem.fp8 or problem.has("quantize") or problem.has_odd_residual):
         return choose_for(replace(problem, device="cpu", tf32=False, benchmark=False), where, scope)
     names = ("igemm_sm90",) if problem.is_pixelwise or problem.frames else ("halo_sm90", "igemm_sm90")
     offered = (one for name in names for one in registry.candidates(name, problem, gpu.device))

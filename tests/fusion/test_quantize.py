@@ -17,7 +17,7 @@ from torch_convfind.capture import marks
 from torch_convfind.core import fp8
 from torch_convfind.graph import fp8_check, program
 from torch_convfind.quantizing import choosing, gains
-from torch_convfind.quantizing.trials import noise_of
+from torch_convfind.quantizing.trials import Simulation, decibels, noise_of
 from torch_convfind.runtime import files
 
 from ..harness import HAS_GPU, planned_for
@@ -136,6 +136,7 @@ def test_a_saved_choice_loads_and_reaches_a_compiled_model(quantized, tmp_path):
         ({"other": {}}, "no convolution named 'other'"),
         ({"loud": {"shape": [16, 16, 3, 3], "scale": 1}}, r"are \[16, 16, 2, 2\] in the model"),
         *[({"loud": {"shape": [16, 16, 2, 2], "scale": s}}, "power of two") for s in (3, 0, -2, "1", math.nan, 2**999)],
+        ({"loud": {"shape": [16, 16, 2, 2], "scale": 1, "fp8_residual": 1}}, "true or false"),
         ([], "did not write it"),
     ],
 )
@@ -152,6 +153,39 @@ def test_harm_is_that_of_the_filter_with_an_upsampling_folded_in():
     report = cf.quantize(model, lambda model: model(image(16, 48, 48)), min_snr=20)
     assert "transposed fp8" in cf.fusions(model).plan
     assert report.layers[0].snr == pytest.approx(report.snr, abs=1e-3)
+
+
+class Skips(nn.Module):
+    """The output is mostly the residual, which `inner` reads too."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.inner, self.adder = nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1)
+        self.adder.weight.data /= 20
+        self.eval().to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        x = self.stem(x.contiguous(memory_format=torch.channels_last))
+        y = self.adder(self.inner(x))
+        y += x
+        return y
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("min_snr", [25, 45])
+def test_a_residual_is_rounded_only_if_the_limit_has_room(min_snr, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    stock, simulated, noise = Skips(), [], Simulation.noise
+    monkeypatch.setattr(Simulation, "noise", lambda *given: simulated.append(noise(*given)) or simulated[-1])
+    report = cf.quantize(net := copy.deepcopy(stock), lambda model: model(image()), min_snr=min_snr)
+    assert report.chosen == ("inner", "adder")
+    assert report.layers[-1].fp8_residual == ("with residual" in str(report)) == (min_snr == 25)
+    assert report.snr == pytest.approx(decibels(simulated[-1]), abs=0.01)
+    x = stock.stem(image())
+    y = F.conv2d(*rounded(F.conv2d(*rounded(x, net.inner), net.inner.bias), net.adder), net.adder.bias)
+    cf.save_quantization(net, path := tmp_path / "fp8.json")
+    wanted = y + (rounded(x, net.inner)[0] if min_snr == 25 else x)
+    torch.testing.assert_close(cf.load_quantization(stock, path)(image()), wanted)
 
 
 def test_if_nothing_qualifies_nothing_changes():
@@ -253,6 +287,17 @@ def test_the_kernels_match_the_simulation_with_no_pass_between_them(kernels):
 
 @needs_fp8
 @torch.no_grad()
+def test_an_image_that_is_also_a_residual_is_written_once(kernels):
+    model, x = stages(kernels)
+    marks.mark(chosen(model).second, fp8.expected_scale(3), fp8_residual=True)
+    with cf.using(exclude="aten") if HAS_GPU else torch.no_grad():
+        output = model(x)
+    assert all(part in cf.fusions(model).plan for part in ("+relu +to_fp8", "+residual_scale +residual"))
+    assert snr(output, stages(kernels)[0](x)) > 20
+
+
+@needs_fp8
+@torch.no_grad()
 @pytest.mark.parametrize("wrong", ["convolutions", "passes"])
 def test_a_layer_stays_in_16_bits_if_a_kernel_fails_its_check(kernels, wrong, monkeypatch):
     model, x = stages(kernels)
@@ -291,7 +336,7 @@ def test_with_kernels_only_layers_that_save_time_are_chosen(kernels, monkeypatch
     with cf.tuning(budget=0):
         report = cf.quantize(model, lambda model: model(x), min_snr=20)
     assert [(layer.reason, layer.saved_us) for layer in report.layers] == [
-        ("FP8 is no faster", None),
+        ("FP8 is no faster", -990 - 3 - 3),
         (None, 990 - 3 - 1),
         (None, 990 - 3),
     ]

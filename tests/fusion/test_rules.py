@@ -77,6 +77,13 @@ def test_two_blocks(hopper, monkeypatch, widens):
     assert not having(fused, "sum of gradients")
 
 
+def test_the_zeros_in_a_strided_shortcuts_gradient_are_not_stored(hopper):
+    shortcut = nn.Sequential(nn.Conv2d(128, 128, 1, 2, bias=False), nn.BatchNorm2d(128))
+    stock, fused = stage(hopper, Bottleneck(128, 32, 2, shortcut), nn.Upsample((7, 6)))
+    assert_as_accurate(stock, fused)
+    assert having(fused, "+residual_stride(2,2)") == ["0.conv1"]
+
+
 def test_a_hook_between_blocks_gets_the_true_gradient_and_can_change_it(hopper):
     seen = []
 

@@ -43,6 +43,8 @@ from ..harness import (
 )
 
 ONLY, BOTH = quantize(keeps=False), quantize(keeps=True)
+BATCH = 500 if HAS_GPU else 7  # so that blocks loop
+SKIP = "residual_scale", "residual"
 needs_fp8 = pytest.mark.skipif(not planned_for().has_fp8, reason="needs a GPU with FP8")
 
 
@@ -89,6 +91,14 @@ def test_any_shape_and_epilogue(solver, data):
             fp8_problem((2, 32, 4, 5), (32, 24, 4, 4), stride=2, padding=1, transposed=True, epilogue=EPILOGUES[1]),
             {"tile_n": 64},
         ),
+        ("igemm_sm90", fp8_problem((BATCH, 16, 9, 8), (80, 16, 1, 1), epilogue=(*SKIP, "relu", ONLY)), {"tile_m": 64}),
+        ("igemm_sm90", fp8_problem((3, 16, 9, 8), (80, 16, 1, 1), epilogue=(*SKIP, "relu")), {"tile_n": 64}),
+        (
+            "igemm_sm90",
+            half_problem((BATCH, 16, 9, 8), (144, 16, 1, 2), epilogue=(*EPILOGUES[2], ONLY)),
+            {"tile_n": 160, "reuse": 1, "pingpong": 0},
+        ),
+        ("igemm_sm90", fp8_problem((1, 272, 5, 5), (24, 272, 2, 2), epilogue=EPILOGUES[2]), {"split": 1}),
         ("igemm_sm80", fp8_problem((2, 32, 5, 7), (24, 32, 2, 3), channels_last=False), {}),
         ("igemm_sm80", fp8_problem((2, 48, 3, 4, 5), (16, 48, 2, 1, 2), epilogue=(*EPILOGUES[4], ONLY)), {}),
     ],
@@ -176,7 +186,9 @@ def test_the_longest_sums_stay_close_to_the_simulation():
         assert own < most * rounding
 
 
-@pytest.mark.parametrize("epilogue", [("bias", "residual", "silu", ONLY), ("relu", BOTH), ("statistics",)], ids=str)
+@pytest.mark.parametrize(
+    "epilogue", [("bias", "residual", "silu", ONLY), (*SKIP, "relu", BOTH), ("statistics",)], ids=str
+)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_stock_simulates(device, transposed, epilogue):
     options = {"stride": 2, "transposed": transposed, "epilogue": epilogue, "device": device}
@@ -250,6 +262,7 @@ VAE = (1, 512, 128, 128), (512, 512, 3, 3)
     [
         ("igemm_sm90", fp8_problem(*VAE, padding=1, epilogue=["bias", "residual", "statistics"]), 90),
         ("igemm_sm90", fp8_problem((128, 256, 14, 14), (1024, 256, 1, 1), epilogue=(*EPILOGUES[2], BOTH)), 90),
+        ("igemm_sm90", fp8_problem((128, 64, 56, 56), (256, 64, 1, 1), epilogue=(*SKIP, "relu", ONLY)), 90),
         ("igemm_sm90", fp8_problem((1, 1024, 4, 30, 52), (1024, 1024, 3, 3, 3), epilogue=["bias"]), 90),
         *[("igemm_sm80", fp8_problem(*VAE, epilogue=["bias"]), arch) for arch in (89, 120)],
     ],

@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from torch_convfind.algorithms import registry
+from torch_convfind.algorithms.cuda.weights_sm90 import WeightTiles
 from torch_convfind.core.device import H100, Device
 from torch_convfind.core.epilogue import Op, sample_sums
 from torch_convfind.core.problem import DIRECTIONS
@@ -116,6 +117,28 @@ def test_strided_backward_data(taps, padding, epilogue):
     options = {"stride": 2, "padding": padding, "direction": "bwd_data", "epilogue": epilogue}
     problem = half_problem((BATCH, 24, 13, 14), (16, 24, taps, taps), **options)
     verify("igemm_sm90", problem, None if HAS_GPU else {"tile_m": 64, "resident": int(bool(epilogue))})
+
+
+@pytest.mark.parametrize(("solver", "stride"), [("igemm_sm90", 1), ("igemm_sm90", 2), ("aten", 1)])
+def test_a_residual_that_has_only_some_pixels(solver, stride):
+    options = {"stride": stride, "direction": "bwd_data", "epilogue": (Op("residual_stride", (2, 3)), "residual")}
+    problem = half_problem((2, 24, 7, 8), (16, 24, 2, 2), device="cpu" if solver == "aten" else "cuda", **options)
+    verify(solver, problem, None if HAS_GPU else 0)
+    assert "stored as the output is" in registry.declines("direct", problem, H100)
+
+
+@pytest.mark.parametrize(("c", "k"), [(72, 88), (200, 72), (40, 88)])
+def test_two_blocks_share_their_loads(c, k):
+    """Of dy, of x, and of x for want of a second column. The ring goes round more than once."""
+    problem = half_problem((BATCH + 1, c, 9, 11), (k, c, 1, 1), direction="bwd_weights")
+    verify("igemm_sm90", problem, {"tile_m": 64, "tile_n": 64, "pair": 1})
+
+
+@pytest.mark.parametrize(("c", "k", "pair"), [(136, 72, {}), (72, 136, {}), (72, 72, {"pair": 1})])
+def test_split_tiles_meet_their_sums_in_any_order_of_blocks(c, k, pair, monkeypatch):
+    monkeypatch.setattr(WeightTiles, "blocks", property(lambda tiles: 2 * tiles.tiles))
+    problem = half_problem((2, c, 9, 11), (k, c, 1, 1), direction="bwd_weights")
+    verify("igemm_sm90", problem, exactly(problem, {"tile_m": 64, "tile_n": 64} | pair))
 
 
 def test_backward_data_takes_a_stride_that_tma_could_not():

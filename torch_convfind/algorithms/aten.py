@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 from ..core import fp8
 from ..core.device import Device
-from ..core.epilogue import ACTIVATIONS, Blend
+from ..core.epilogue import ACTIVATIONS, Blend, Op, spread_residual
 from ..core.plan import Call, Plan
 from ..core.problem import Geometry, Problem
 from ..core.solver import STOCK, Config, Solver
@@ -78,6 +78,12 @@ def _unfused(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor
         if kind == "batch_norm":
             affine = (tensors.get("gamma"), tensors.get("beta"))
             result = F.batch_norm(result, tensors["mean"], tensors["variance"], *affine, eps=args[0])
+        elif kind == "residual_scale":
+            tensors = tensors | {"residual": fp8.widened(tensors["residual"], tensors[kind], problem.dtype)}
+        elif kind == "residual_stride":
+            tensors = tensors | {
+                "residual": spread_residual(Op(kind, args), tensors["residual"], problem.output_view.shape)
+            }
         elif kind == "residual" and problem.has("blend"):
             result = Blend.of(problem.epilogue).sum(result, tensors["residual"])
         elif kind == "residual":
@@ -95,7 +101,7 @@ def _unfused(problem: Problem, tensors: dict[str, torch.Tensor]) -> torch.Tensor
 
 class Aten(Solver):
     name = STOCK
-    slices = fp8 = True
+    slices = fp8 = odd_residuals = True
 
     def declines(self, problem: Problem, device: Device) -> str | None:
         return None

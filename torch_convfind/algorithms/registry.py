@@ -117,6 +117,8 @@ def _is_registered(solver: object) -> bool:
 def declines(name: str, problem: Problem, device: Device) -> str | None:
     if problem.fp8 and not _solvers[name].fp8:
         return "it takes no FP8 operands"
+    if problem.has_odd_residual and not _solvers[name].odd_residuals:
+        return "it takes only a residual that is stored as the output is"
     return for_problem(_solvers[name], problem).declines(problem, device)
 
 

@@ -13,17 +13,23 @@ from ..graph.operators import Conv, Operator
 from ..ops.tracers import constant
 from .wrapping import QUANTIZED, Method
 
+_RESIDUAL = " +residual"
 
-def mark(module: nn.Module, expected_scale: float | None) -> None:
+
+def mark(module: nn.Module, expected_scale: float | None, fp8_residual: bool = False) -> None:
     """The scale is kept as text, which Dynamo never makes a symbol."""
     if expected_scale is None:
         vars(module).pop(QUANTIZED, None)
     else:
-        vars(module)[QUANTIZED] = repr(expected_scale)
+        vars(module)[QUANTIZED] = repr(expected_scale) + _RESIDUAL * fp8_residual
 
 
 def scale_of(module: nn.Module) -> float | None:
-    return float(vars(module)[QUANTIZED]) if QUANTIZED in vars(module) else None
+    return float(vars(module)[QUANTIZED].removesuffix(_RESIDUAL)) if QUANTIZED in vars(module) else None
+
+
+def has_fp8_residual(module: nn.Module) -> bool:
+    return vars(module).get(QUANTIZED, "").endswith(_RESIDUAL)
 
 
 class _Autograd:
@@ -52,5 +58,6 @@ def traced(method: Method, module: nn.Module, /, *args: Any, **kwargs: Any) -> A
 
 
 def applied(op: Operator, node: fx.Node) -> Operator:
-    scale = node.meta.get("custom", {}).get(QUANTIZED)
-    return replace(op, expected_scale=float(scale)) if scale and isinstance(op, Conv) else op
+    if not ((text := node.meta.get("custom", {}).get(QUANTIZED)) and isinstance(op, Conv)):
+        return op
+    return replace(op, expected_scale=float(text.removesuffix(_RESIDUAL)), fp8_residual=text.endswith(_RESIDUAL))

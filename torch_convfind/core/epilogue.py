@@ -33,6 +33,8 @@ RELAYS = ("mask", "gate", "norm_gradient")
 """The operations with which backward-data begins the backward of the site that made its input."""
 PER_SAMPLE = ("sample_statistics", "sample_sums")
 """The reductions of a GroupNorm or InstanceNorm."""
+ODD_RESIDUALS = ("residual_scale", "residual_stride")
+"""They say that the residual is not stored as the output is."""
 PIXELWISE = ("pixelwise", "activation_gradient")
 """What follows a convolution that must keep its output, or needs all of a pixel's channels; and a gradient of that."""
 PIXEL_NORMS = (None, "layer_norm", "rms_norm", "normalize")
@@ -41,9 +43,10 @@ DIFFERENTIATED_ACTIVATIONS = ("leaky_relu", "clamp", "gelu", "gelu_tanh", "silu"
 PROLOGUE_ACTIVATIONS = ("identity", "relu", "clamp")
 NORM_ACTIVATIONS = ("identity", "relu", "clamp", "leaky_relu", "silu")
 _ARITY = {"clamp": 2, "leaky_relu": 1, "elu": 1, "softplus": 2, "batch_norm": 3, "norm_gradient": 3, "blend": 3}
-_ARITY |= {"sample_sums": 3, "quantize": 1, "pixelwise": 16, "activation_gradient": 4}
+_ARITY |= {"sample_sums": 3, "quantize": 1, "pixelwise": 16, "activation_gradient": 4, "residual_stride": 2}
 _STAGES = {
     **{"bias": 0, "batch_norm": 1, "scale_shift": 1, "blend": 2, "residual": 3},
+    **dict.fromkeys(ODD_RESIDUALS, 2.5),
     **dict.fromkeys((*ACTIVATIONS, "gate"), 4),
     **dict.fromkeys(("statistics", "mask", "norm_gradient", *PER_SAMPLE, *PIXELWISE, "quantize"), 5),
 }
@@ -56,6 +59,8 @@ class Op(NamedTuple):
     | `bias` | `bias` | adds one value a channel |
     | `batch_norm` | `mean`, `variance`, and `gamma`, `beta` if affine | eval-mode BatchNorm; see `batch_norm()` |
     | `blend` | | weights the terms of the residual's sum; see `Blend` |
+    | `residual_scale` | `residual_scale` | says that the residual is stored in FP8, with that scale |
+    | `residual_stride` | | says that it has only every `args[0]`-th row and `args[1]`-th column: the rest is zero |
     | `residual` | `residual`, laid out as the output | adds it |
     | a key of `ACTIVATIONS` | | the activation |
     | `statistics` | writes `statistics`, [2, channels] | mean and biased variance of the rounded output |
@@ -100,7 +105,7 @@ class Op(NamedTuple):
 
 Ops = tuple[Op, ...]
 BIAS, RESIDUAL, RELU, STATISTICS = Op("bias"), Op("residual"), Op("relu"), Op("statistics")
-SAMPLE_STATISTICS = Op("sample_statistics")
+SAMPLE_STATISTICS, RESIDUAL_SCALE = Op("sample_statistics"), Op("residual_scale")
 MASK, GATE, SCALE_SHIFT = Op("mask"), Op("gate"), Op("scale_shift")
 
 
@@ -280,6 +285,13 @@ def _validate_pixelwise(op: Op) -> None:
         raise ValueError("a stream's result takes the output's place only in that type alone")
 
 
+def spread_residual(op: Op, residual: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """The image that the residual of a `residual_stride` stands for."""
+    whole = torch.empty(shape, dtype=residual.dtype, device=residual.device, memory_format=torch.channels_last).zero_()
+    whole[:, :, :: int(op.args[0]), :: int(op.args[1])] = residual
+    return whole
+
+
 def validate_ops(ops: Ops) -> None:
     for op in ops:
         if op.kind not in _STAGES:
@@ -292,8 +304,10 @@ def validate_ops(ops: Ops) -> None:
             raise ValueError("quantize's argument must be 0 or 1")
         if op.kind in PIXELWISE:
             _validate_pixelwise(op)
-    if find_op(ops, "blend") and RESIDUAL not in ops:
-        raise ValueError("blend needs a residual")
+        if op.kind == "residual_stride" and not all(arg in range(1, 65) for arg in op.args):
+            raise ValueError("residual_stride's arguments must be whole numbers from 1 to 64")
+        if op.kind in ("blend", *ODD_RESIDUALS) and RESIDUAL not in ops:
+            raise ValueError(f"{op.kind} needs a residual")
     is_late = Blend.of(ops).late and not any(op.kind in RELAYS for op in ops)
     stages = [_STAGES["blend" if is_late and op.kind in ACTIVATIONS else op.kind] for op in ops]
     if stages != sorted(set(stages)):

@@ -12,6 +12,7 @@ import torch
 
 from .epilogue import (
     GATE,
+    ODD_RESIDUALS,
     PER_SAMPLE,
     PIXELWISE,
     PROLOGUE_ACTIVATIONS,
@@ -180,8 +181,10 @@ class Problem:
             self._validate_relay()
         if self.is_per_sample:
             self._validate_per_sample()
-        if self.fp8 or self.has("quantize"):
+        if self.fp8 or self.has("quantize") or self.has("residual_scale"):
             self._validate_fp8()
+        if self.has("residual_stride") and not (self.rank == 2 and self.aligned and self.output_view.is_channels_last):
+            raise ValueError("residual_stride needs an aligned 2-D problem with a channels-last output")
         if self.is_pixelwise:
             self._validate_pixelwise()
         if self.frames:
@@ -220,8 +223,11 @@ class Problem:
         if self.fp8 and (self.direction == "bwd_weights" or self.geometry.groups > 1):
             raise ValueError("FP8 operands go with no groups, and not with backward-weights")
         view = self.output_view
-        if self.has("quantize") and not (self.aligned and view.is_channels_last and view.shape[1] % CHANNELS == 0):
+        is_whole = self.aligned and view.is_channels_last and view.shape[1] % CHANNELS == 0
+        if self.has("quantize") and not is_whole:
             raise ValueError(f"quantize needs aligned operands, and a multiple of {CHANNELS} channels, laid out last")
+        if self.has("residual_scale") and not is_whole:
+            raise ValueError(f"an FP8 residual must be aligned, with a multiple of {CHANNELS} channels, laid out last")
 
     def _validate_per_sample(self) -> None:
         view, is_narrow = self.output_view, self.device == "cuda" and self.dtype.itemsize == 2 and self.aligned
@@ -251,7 +257,7 @@ class Problem:
         elif "mask" in kinds:
             if self.direction != "fwd" or RELU not in self.epilogue:
                 raise ValueError("mask follows a forward convolution's relu")
-        elif self.direction != "bwd_data" or not kinds <= {"residual", *RELAYS}:
+        elif self.direction != "bwd_data" or not kinds <= {"residual_stride", "residual", *RELAYS}:
             raise ValueError("gate and norm_gradient follow backward-data, and nothing else but a residual")
         elif GATE in self.epilogue and any(self.epilogue[-1].args):
             raise ValueError("after a gate, norm_gradient takes no activation")
@@ -352,6 +358,12 @@ class Problem:
                 inputs[name] = Operand(channels, torch.float32 if fp32 else self.dtype)
         if self.has("residual"):
             inputs["residual"] = Operand(self.output_view, self.dtype)
+        if self.has("residual_scale"):
+            inputs |= {"residual": Operand(self.output_view, E4M3), "residual_scale": SCALE}
+        if op := find_op(self.epilogue, "residual_stride"):
+            samples, count, *space = self.output_view.shape
+            sizes = (-(-size // int(step)) for size, step in zip(space, op.args, strict=True))
+            inputs["residual"] = Operand(View.dense((samples, count, *sizes), channels_last=True), self.dtype)
         if self.has("gate"):
             inputs["mask"] = _mask(self.x)
         if self.has("norm_gradient"):
@@ -429,6 +441,10 @@ class Problem:
     @property
     def is_pixelwise(self) -> bool:
         return any(op.kind in PIXELWISE for op in self.epilogue)
+
+    @property
+    def has_odd_residual(self) -> bool:
+        return any(op.kind in ODD_RESIDUALS for op in self.epilogue)
 
     def has(self, kind: str) -> bool:
         return bool(self.epilogue) and find_op(self.epilogue, kind) is not None

@@ -47,6 +47,9 @@ class Solver(ABC):
     quantizes: bool = False
     """If set, it is also offered `quantize`. Otherwise a pass does that."""
 
+    odd_residuals: bool = False
+    """If set, it is also offered `residual_scale` and `residual_stride`. No other solver sees them."""
+
     slices: bool = False
     """If set, its output may be some channels of a wider image (`View.is_slice`). Otherwise a copy puts them there."""
 

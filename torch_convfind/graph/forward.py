@@ -100,10 +100,11 @@ class Forward:
                 values[chain.output] = activated[key] = activated.get(key) or forward._chain(chain)
             except Unfit as unfit:
                 raise Unfit(next(one for one in graph.nodes if one.output == unfit.node.output), unfit.reason) from None
-        scales = {node.output: node.op.expected_scale for node in nodes if isinstance(node.op, Conv)}
+        layers = {node.output: node.op for node in nodes if isinstance(node.op, Conv)}
         for step in () if forward.output.learns else forward.steps.written:
-            if isinstance(step.work, Convolve) and step.origin in scales:
-                step.work = Convolve(step.work.problem, scales[step.origin])
+            if isinstance(step.work, Convolve) and step.origin in layers:
+                layer = layers[step.origin]
+                step.work = Convolve(step.work.problem, layer.expected_scale, layer.fp8_residual)
         view = forward.output.view
         if view.is_contiguous and view.is_channels_last and len(view.shape) > 2:
             # Later operators take their layout from the strides of the axes of size one.

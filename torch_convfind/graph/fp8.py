@@ -13,7 +13,7 @@ import torch
 
 from ..algorithms.passes import quantize as passes
 from ..core.device import Device
-from ..core.epilogue import quantize
+from ..core.epilogue import RESIDUAL, RESIDUAL_SCALE, quantize
 from ..core.fp8 import CHANNELS
 from ..core.problem import Problem, fp8_weight
 from ..core.symbols import untraced
@@ -44,6 +44,14 @@ def in_fp8(step: Step) -> Problem:
     x, w = View.dense(problem.x.shape, channels_last=True), fp8_weight(problem.w.shape, problem.outputs_axis)
     aligned = all(value.aligned for name, value in step.inputs.items() if name not in ("x", "w"))
     return replace(problem, x=x, w=w, aligned=aligned, fp8=True)
+
+
+def with_fp8_residual(problem: Problem) -> Problem | None:
+    try:
+        at = problem.epilogue.index(RESIDUAL)
+        return replace(problem, epilogue=(*problem.epilogue[:at], RESIDUAL_SCALE, *problem.epilogue[at:]))
+    except ValueError:
+        return None
 
 
 def quantizing(maker: Step, image: Value, keeps: bool) -> Convolve | Quantizing | None:
@@ -120,8 +128,22 @@ def lowered(
         if not declines(step.work.problem, target) and is_served(in_fp8(step))
     }
     makers = {value: step for step in fused for value in step.outputs.values()}
+    problems = {layer: in_fp8(layer) for layer in scales}
+    marked = {step.origin for step in written if isinstance(step.work, Convolve) and step.work.fp8_residual}
+    converted = set[Value]()
+    for layer, problem in problems.items():
+        converted.add(layer.inputs["x"])
+        if layer.origin in marked and layer.inputs.get("residual") in converted:
+            adding = with_fp8_residual(problem)
+            problems[layer] = adding if adding and is_served(adding) else problem
+
+    def is_read_in_fp8(step: Step, name: str) -> bool:
+        return step in problems and (
+            name in ("x", "w") or (name == "residual" and problems[step].has("residual_scale"))
+        )
+
     reads = ((step, name, value) for step in fused for name, value in step.inputs.items())
-    needed = {*results, *(value for step, name, value in reads if step not in scales or name not in ("x", "w"))}
+    needed = {*results, *(value for step, name, value in reads if not is_read_in_fp8(step, name))}
     weights = _weights(scales, makers, first := Steps(target))
     placed = {step: [step] for step in fused}
     images: dict[Value, tuple[Value, Value]] = {}
@@ -141,5 +163,10 @@ def lowered(
                 images[x] = made["out"], made["scale"]
         values, image_scale = images[x]
         operands = {"x": values, "image_scale": image_scale, "w": weight["values"], "weight_scales": weight["scales"]}
-        placed[layer] = [*before.written, replace(layer, work=Convolve(in_fp8(layer)), inputs=layer.inputs | operands)]
+        if problems[layer].has("residual_scale"):
+            operands["residual"], operands["residual_scale"] = images[layer.inputs["residual"]]
+        placed[layer] = [
+            *before.written,
+            replace(layer, work=Convolve(problems[layer]), inputs=layer.inputs | operands),
+        ]
     return [*first.written, *(step for steps in placed.values() for step in steps)]

@@ -39,6 +39,7 @@ class Conv(_Operator, name="conv"):
 
     geometry: Geometry
     expected_scale: float | None = None
+    fp8_residual: bool = False  # it may then also add its residual as other layers have it in FP8
 
 
 @dataclass(frozen=True)

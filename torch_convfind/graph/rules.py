@@ -34,6 +34,7 @@ from ..core.epilogue import (
     norm_gradient,
 )
 from ..core.problem import Frames, Problem
+from ..core.view import View
 from .pixel_steps import GroupedPixelPass, PixelPass
 from .steps import (
     Coefficients,
@@ -62,10 +63,12 @@ class Proposal(NamedTuple):
     maker: Step | None
     reader: Step | None
     needs: Needs | None = None
+    is_about_reader: bool = False  # if both convolve
 
     @property
     def problem(self) -> Problem:
-        return next(step.work.problem for step in (self.maker, self.reader) if step and isinstance(step.work, Convolve))
+        steps = (self.reader,) if self.is_about_reader else (self.maker, self.reader)
+        return next(step.work.problem for step in steps if step and isinstance(step.work, Convolve))
 
 
 @dataclass
@@ -252,6 +255,27 @@ def prologue(pair: Pair) -> Proposal | None:
     return Proposal(deferred, replace(reader, work=Convolve(replace(problem, prologue=ops)), inputs=inputs), "record")
 
 
+def strided_shortcut(pair: Pair) -> Proposal | None:
+    """A strided 1x1 layer's gradient is mostly zeros, which the convolution that adds it does not need to read."""
+    problem, reader, image = pair.convolution("bwd_data"), pair.reader, pair.value
+    if not (
+        problem and pair.is_private and isinstance(reader.work, Convolve) and reader.inputs.get("residual") is image
+    ):
+        return None
+    g, adding = problem.geometry, reader.work.problem
+    if problem.epilogue or problem.w.shape[2:] != (1, 1) or g.transposed or any(g.padding) or max(g.stride) == 1:
+        return None
+    is_served = pair.target.arch == 90 and problem.dtype.itemsize == 2 and adding.geometry.groups == 1
+    if not is_served or image.home or 4 * image.view.numel <= pair.target.l2_bytes:  # the L2 cache holds a small one
+        return None
+    at, strided = adding.epilogue.index(RESIDUAL), Op("residual_stride", tuple(map(float, g.stride)))
+    adding = replace(adding, epilogue=(*adding.epilogue[:at], strided, *adding.epilogue[at:]))
+    small = Value(View.dense((*problem.x.shape[:2], *problem.y.shape[2:]), channels_last=True), image.dtype)
+    making = Convolve(replace(problem, x=small.view, geometry=g._replace(stride=(1, 1))))
+    added = replace(reader, work=Convolve(adding), inputs=reader.inputs | {"residual": small})
+    return Proposal(replace(pair.maker, work=making, outputs={"x": small}), added, "kernel", is_about_reader=True)
+
+
 def _is_bias_and_activation(tail: Tail) -> bool:
     """In training, with an activation whose slope its output does not tell."""
     operands = tail.operands & {"bias"}
@@ -378,7 +402,7 @@ def frames(pair: Pair) -> Proposal | None:
 
 RULES: list[Rule] = [
     *(frames, epilogue, statistics, residual_gradient, gradient_sums, group_sums, gate, prologue),
-    *(activation, activation_gradient, pixel_norm, layer_scale),
+    *(activation, activation_gradient, pixel_norm, layer_scale, strided_shortcut),
 ]
 _ONLY_IN_16_BITS = (frames, pixel_norm, layer_scale)  # with FP8, the passes that they remove would write it
 

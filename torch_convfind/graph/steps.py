@@ -165,6 +165,7 @@ class Convolve:
 
     problem: Problem
     expected_scale: float | None = None
+    fp8_residual: bool = False
 
     @property
     def problems(self) -> Sequence[Problem]:

@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 _RESOLUTION = 1.002  # of harms: a hundredth of a decibel
 _CAUTION = 0.97
+
+
+class Residual(NamedTuple):
+    """A layer's residual that is stored only in FP8, as it is for the layers that read it. All of them run in FP8."""
+
+    adder: str
+    readers: tuple[str, ...]
+
+
+Item: TypeAlias = str | Residual
+"""What can be chosen: a layer's name, or a residual."""
+
+
+def layers_of(items: Iterable[Item]) -> set[str]:
+    return {name for item in items for name in ((item,) if isinstance(item, str) else (item.adder, *item.readers))}
 
 
 class Option(NamedTuple):
@@ -15,10 +30,10 @@ class Option(NamedTuple):
 
     harm: float
     gain: float
-    names: tuple[str, ...]
+    names: tuple[Item, ...]
 
 
-def frontier(harms: Mapping[str, float], gains: Mapping[str, float]) -> list[Option]:
+def frontier(harms: Mapping[Item, float], gains: Mapping[Item, float]) -> list[Option]:
     """The sets that gain more than any with less harm, from the empty one to the whole."""
     options = [Option(0, 0, ())]
     for name, harm in harms.items():
@@ -35,14 +50,14 @@ def frontier(harms: Mapping[str, float], gains: Mapping[str, float]) -> list[Opt
     return options
 
 
-def within(options: Sequence[Option], noise: Callable[[Sequence[str]], float], limit: float) -> Sequence[Option]:
+def within(options: Sequence[Option], noise: Callable[[Sequence[Item]], float], limit: float) -> Sequence[Option]:
     """The first of a frontier, up to the last whose measured noise is within the limit."""
     if noise(options[-1].names) <= limit:
         return options
     return options[: bisect.bisect(options, limit, 1, len(options) - 1, key=lambda option: noise(option.names))]
 
 
-def verified(options: Sequence[Option], noise: Callable[[Sequence[str]], float], limit: float) -> tuple[Option, float]:
+def verified(options: Sequence[Option], noise: Callable[[Sequence[Item]], float], limit: float) -> tuple[Option, float]:
     """The last option that keeps the limit, with its noise. Measuring is dear, so a miss says how far to go back."""
     while len(options) > 1:
         if (found := noise(options[-1].names)) <= limit:

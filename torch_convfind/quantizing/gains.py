@@ -22,13 +22,14 @@ from ..graph import fp8, fp8_check, hardware
 from ..graph.fp8_steps import QuantizeImage, QuantizeWeights
 from ..graph.loading import loader_for
 from ..graph.lowering import as_it_runs
-from ..graph.steps import Convolve, Step
+from ..graph.steps import Convolve, Step, Value
 from ..search.check import seeded_inputs
 from ..search.contest import apart_from_the_program
 from ..search.timing import Stopwatch
 
 _KEPT_SHARE = 1 / 3
 """A pass moves three bytes a value. Writing a second copy on the way moves one."""
+_FLOPS_A_BYTE = 500  # that FP8 must halve, to save the time of moving one
 
 
 class Site(NamedTuple):
@@ -38,11 +39,25 @@ class Site(NamedTuple):
     step: Step
     steps: Sequence[Step]
 
+    def _is_made_in_fp8(self, image: Value) -> bool:
+        return any(fp8.quantizing(step, image, False) for step in self.steps if image in step.outputs.values())
+
+    @property
+    def readers_of_residual(self) -> list[Step]:
+        """The earlier convolutions that read it, if nothing else would need it in 16 bits."""
+        residual = self.step.inputs.get("residual")
+        if not (residual and self._is_made_in_fp8(residual) and fp8.with_fp8_residual(self.problem)):
+            return []
+        reads = [(step, name) for step in self.steps for name, value in step.inputs.items() if value.root is residual]
+        *others, last = reads
+        is_alone = last == (self.step, "residual") and all(step.inputs[name] is residual for step, name in others)
+        return [step for step, _ in others] if is_alone and all(name == "x" for _, name in others) else []
+
     @property
     def share_of_a_pass(self) -> float:
         """What it costs to have its image in FP8."""
         x = self.step.inputs["x"]
-        if not any(fp8.quantizing(step, x, False) for step in self.steps if x in step.outputs.values()):
+        if not self._is_made_in_fp8(x):
             return 1.0
         return _KEPT_SHARE * (sum(value.root is x for step in self.steps for value in step.inputs.values()) > 1)
 
@@ -72,10 +87,10 @@ class Gains:
     def __init__(self, is_timed: bool) -> None:
         self._is_timed = is_timed
         self._convolution_us = functools.cache(_convolution_us)
-        self._conversion_us = functools.cache(_conversion_us)
+        self._image_us, self._weight_us = functools.cache(_image_us), functools.cache(_weight_us)
 
     def of(self, own: Sequence[Site], flops: Sequence[int], device: torch.device) -> float | str:
-        """Or why there is none. `flops` are those of all the layer's calls, of which `own` are the last."""
+        """Or why it cannot run in FP8. `flops` are those of all the layer's calls, of which `own` are the last."""
         target, total = hardware.target(device), 0.0
         for site in own:
             if reason := fp8.declines(site.problem, target):
@@ -84,7 +99,17 @@ class Gains:
             if isinstance(gain, str):
                 return gain
             total += gain
-        return total * sum(flops) / sum(flops[-len(own) :]) if total > 0 else "FP8 is no faster"
+        return total * sum(flops) / sum(flops[-len(own) :])
+
+    def of_residual(self, own: Sequence[Site], flops: Sequence[int], device: torch.device) -> float:
+        """Its maker writes two bytes a value less, and the layer reads one less: as much as a pass moves."""
+        images = [Operand(site.problem.y, site.problem.dtype) for site in own]
+        if self._is_timed:
+            with apart_from_the_program(own[0].problem, device):
+                total = sum(self._image_us(image, device) for image in images)
+        else:
+            total = 3 * _FLOPS_A_BYTE * sum(image.view.numel for image in images)
+        return total * sum(flops) / sum(flops[-len(own) :])
 
     def _timed(self, site: Site, device: torch.device) -> float | str:
         before, after = as_it_runs(site.problem), as_it_runs(fp8.in_fp8(site.step))
@@ -92,7 +117,8 @@ class Gains:
             return fault
         if choose_for(after, device, state.scope).is_stock:
             return "no FP8 kernel is right and fast on it"
-        image_us, weight_us = self._conversion_us(after, device)
+        with apart_from_the_program(after, device):
+            image_us, weight_us = self._image_us(Operand(after.x, after.dtype), device), self._weight_us(after, device)
         saved_us = self._convolution_us(before, device) - self._convolution_us(after, device)
         return saved_us - weight_us - site.share_of_a_pass * image_us
 
@@ -103,17 +129,19 @@ def _convolution_us(problem: Problem, device: torch.device) -> float:
         return time_us(run, lambda: list(seeded_inputs(problem, device).values()), problem.outputs["y"])
 
 
-def _conversion_us(problem: Problem, device: torch.device) -> tuple[float, float]:
-    """Of its image by a pass of its own, and of its weight."""
-    image, weight = Operand(problem.x, problem.dtype), Operand(View.dense(problem.w.shape), problem.dtype)
+def _conversion_us(work: Any, source: Operand, device: torch.device, *others: torch.Tensor) -> float:
+    def operands() -> list[torch.Tensor]:  # a scale of one fits these values
+        return [torch.empty_strided(*source.view, dtype=source.dtype, device=device).fill_(64), *others]
 
-    def of(work: Any, source: Operand, *others: torch.Tensor) -> float:
-        def operands() -> list[torch.Tensor]:  # a scale of one fits these values
-            return [torch.empty_strided(*source.view, dtype=source.dtype, device=device).fill_(64), *others]
+    executable: Any = loader_for(work, device).load()
+    return time_us(executable.run, operands, source._replace(dtype=E4M3))
 
-        executable: Any = loader_for(work, device).load()
-        return time_us(executable.run, operands, source._replace(dtype=E4M3))
 
-    with apart_from_the_program(problem, device):
-        image_us = of(QuantizeImage(image), image, torch.ones(1, dtype=torch.float32, device=device))
-        return image_us, of(QuantizeWeights((Weight(weight, problem.outputs_axis, 1),)), weight)
+def _image_us(image: Operand, device: torch.device) -> float:
+    """By a pass of its own."""
+    return _conversion_us(QuantizeImage(image), image, device, torch.ones(1, dtype=torch.float32, device=device))
+
+
+def _weight_us(problem: Problem, device: torch.device) -> float:
+    weight = Operand(View.dense(problem.w.shape), problem.dtype)
+    return _conversion_us(QuantizeWeights((Weight(weight, problem.outputs_axis, 1),)), weight, device)

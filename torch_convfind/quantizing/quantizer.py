@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from ..dispatch.controls import tuning
 from ..dispatch.scope import state
 from ..graph import hardware
 from . import choosing, gains
+from .choosing import Item, Residual, layers_of
 from .result import Layer, Quantization
 from .trials import Calibration, Simulation, decibels, noise_of
 
@@ -122,31 +123,33 @@ class _Quantizer:
             ms_before = self._milliseconds()
             options = choosing.within(choosing.frontier(harms, saved), self._simulation.noise, self._limit)
             best, noise = choosing.verified(options, lambda names: noise_of(self._fused(names), reference), self._limit)
-            self._refuse(harms.keys() - set(best.names), "other layers gain more for their error")
-            if self._confirmed(best.names):
+            chosen = layers_of(best.names)
+            self._refuse(layers_of(harms) - chosen, "other layers gain more for their error")
+            if self._confirmed(chosen):
                 result = replace(result, snr=decibels(noise), ms_before=ms_before, ms_after=self._milliseconds())
             if result.speedup and result.speedup * _SLOWER < 1:
-                self._refuse(best.names, f"the whole model ran at {result.speedup:.2f} times its speed")
+                self._refuse(chosen, f"the whole model ran at {result.speedup:.2f} times its speed")
                 result = replace(result, snr=math.inf, ms_after=None)
         return replace(result, layers=tuple(self._rows.values()))
 
     def _refuse(self, names: Collection[str], reason: str) -> None:
         for name in names:
-            self._rows[name] = replace(self._rows[name], reason=self._rows[name].reason or reason)
+            self._rows[name] = replace(self._rows[name], reason=self._rows[name].reason or reason, fp8_residual=False)
 
     def _tuning(self) -> contextlib.AbstractContextManager[object]:
         """Outside a block, stock might stand in for kernels that are not ready. A simulation has nothing to tune."""
         return contextlib.nullcontext() if state.scope.session else tuning(budget=0 if self._is_simulated else None)
 
-    def _fused(self, names: Collection[str]) -> list[torch.Tensor]:
-        """The outputs, as they will really be computed with these layers in FP8."""
+    def _fused(self, items: Collection[Item]) -> list[torch.Tensor]:
+        """The outputs, as they will really be computed with these in FP8."""
+        names, adders = layers_of(items), {item.adder for item in items if isinstance(item, Residual)}
         for name, module in self._layers.items():
-            marks.mark(module, self._simulation.scales[name] if name in names else None)
+            marks.mark(module, self._simulation.scales[name] if name in names else None, name in adders)
         fuse(self._model)  # which drops the captures of the last choice
         with self._tuning():
             return self._calibration.outputs()
 
-    def _gains(self) -> dict[str, float]:
+    def _gains(self) -> dict[Item, float]:
         sites, measure, found = gains.sites(self._model), gains.Gains(not self._is_simulated), {}
         for name, module in self._layers.items():
             gain: float | str
@@ -165,13 +168,31 @@ class _Quantizer:
                 if sites[module][-1].problem.geometry.transposed != module.transposed:
                     self._simulation.folded.add(name)
                 self._rows[name] = replace(self._rows[name], saved_us=None if self._is_simulated else gain)
-        return found
+        self._refuse([name for name, gain in found.items() if gain <= 0], "FP8 is no faster")
+        saved: dict[Item, float] = {**found}
+        for residual in self._residuals({name: sites[self._layers[name]] for name in found}):
+            name, losses = residual.adder, sum(min(0, found[name]) for name in layers_of([residual]))
+            own = sites[self._layers[name]], self._simulation.flops[name], self._devices[name]
+            saved[residual] = measure.of_residual(*own) + losses
+        return {item: gain for item, gain in saved.items() if gain > 0}
 
-    def _harms(self, names: Collection[str]) -> dict[str, float]:
+    @staticmethod
+    def _residuals(sites: Mapping[str, Sequence[gains.Site]]) -> Iterator[Residual]:
+        """Those that only these layers read."""
+        names = {site.step: name for name, own in sites.items() for site in own}
+        for adder, own in sites.items():
+            readers, *others = {tuple(site.readers_of_residual): None for site in own}
+            if readers and not others and all(step in names for step in readers):
+                yield Residual(adder, tuple(names[step] for step in readers))
+
+    def _harms(self, items: Collection[Item]) -> dict[Item, float]:
         """Of those that keep the limit by themselves."""
-        harms = {}
-        for name in tqdm(names, "torch_convfind: measuring errors", unit=" layers", disable=None, leave=False):
+        harms: dict[Item, float] = {}
+        for name in tqdm(items, "torch_convfind: measuring errors", unit=" layers", disable=None, leave=False):
             noise = self._simulation.noise([name])
+            if isinstance(name, Residual):
+                harms |= {name: noise} if 0 < noise <= self._limit else {}
+                continue
             self._rows[name] = replace(self._rows[name], snr=decibels(noise))
             if noise > self._limit:
                 self._refuse([name], "its error alone is too large")
@@ -185,8 +206,10 @@ class _Quantizer:
         """Whether any has just run in FP8. One that has not was not verified, and so loses its mark."""
         sites = gains.sites(self._model)
         idle = [name for name in names if not any(site.problem.fp8 for site in sites.get(self._layers[name], ()))]
-        for name in idle:
-            marks.mark(self._layers[name], None)
+        for name in names:
+            adds = any(site.problem.has("residual_scale") for site in sites.get(self._layers[name], ()))
+            marks.mark(self._layers[name], None if name in idle else self._simulation.scales[name], adds)
+            self._rows[name] = replace(self._rows[name], reason=None, fp8_residual=adds)
         self._refuse(idle, "it stayed in 16 bits when the whole model ran")
         return len(idle) < len(names)
 

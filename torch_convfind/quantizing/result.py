@@ -17,6 +17,7 @@ class Layer:
     snr: float | None = None  # of the outputs, in dB, with this layer alone in FP8
     saved_us: float | None = None  # of a call of `calibrate`
     reason: str | None = None  # why it is not in FP8
+    fp8_residual: bool = False  # the residual that it adds is stored in FP8 too
 
     @property
     def fp8(self) -> bool:
@@ -46,7 +47,7 @@ class Quantization:
         rows = [
             (
                 one.module or "(the model)",
-                "yes" if one.fp8 else "no",
+                "with residual" if one.fp8_residual else "yes" if one.fp8 else "no",
                 100 * one.share,
                 one.snr,
                 one.saved_us,

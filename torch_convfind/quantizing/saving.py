@@ -33,7 +33,7 @@ def _outline(module: Any) -> list[int]:
 def save_quantization(model: nn.Module, path: str | os.PathLike[str]) -> int:
     """Writes which layers `quantize` has chosen, with their scales, and returns their number. It holds no weights."""
     layers = {
-        name: {"shape": _outline(module), "scale": scale}
+        name: {"shape": _outline(module), "scale": scale, "fp8_residual": marks.has_fp8_residual(module)}
         for name, module in _layers(model, "save_quantization").items()
         if (scale := marks.scale_of(module))
     }
@@ -53,11 +53,12 @@ def load_quantization(model: Model, path: str | os.PathLike[str]) -> Model:
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
     for name, module in layers.items():
-        marks.mark(module, scales.get(name))
+        marks.mark(module, *scales.get(name, (None, False)))
     return fuse(model)
 
 
-def _scales(data: Any, layers: dict[str, Any]) -> dict[str, float]:
+def _scales(data: Any, layers: dict[str, Any]) -> dict[str, tuple[float, bool]]:
+    """Each with whether the layer's residual is in FP8."""
     if not (isinstance(data, dict) and _TAG in data and isinstance(data.get("layers"), dict)):
         raise ValueError("save_quantization did not write it")
     if data[_TAG] != _FORMAT:
@@ -72,5 +73,7 @@ def _scales(data: Any, layers: dict[str, Any]) -> dict[str, float]:
             raise ValueError(f"the channels and filter of {name!r} are {own} in the model and {shape!r} in the file")
         if type(scale) not in (int, float) or not LEAST_SCALE <= scale <= MOST_SCALE or math.frexp(scale)[0] != 0.5:
             raise ValueError(f"the scale of {name!r} must be a power of two from 2^-126 to 2^120, not {scale!r}")
-        scales[name] = float(scale)
+        if type(fp8_residual := fields.get("fp8_residual", False)) is not bool:
+            raise ValueError(f"fp8_residual of {name!r} must be true or false, not {fp8_residual!r}")
+        scales[name] = float(scale), fp8_residual
     return scales

@@ -11,14 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..capture.calls import CONVOLUTIONS
 from ..capture.upsampling import folded_filter
 from ..comparing.copies import RandomState
 from ..comparing.measuring import numbers_in, relative_error
 from ..core import fp8
+from .choosing import Item, Residual, layers_of
 
 _OUTPUTS_AXES = {getattr(torch, name): int("transpose" in name) for name in CONVOLUTIONS}
+_JOINING = ("add", "radd", "iadd", "mul", "rmul")  # the calls that can take a residual
 
 
 def decibels(noise: float) -> float:
@@ -58,12 +61,18 @@ def noise_of(outputs: list[Tensor], reference: list[Tensor]) -> float:
 class _Convolutions(TorchFunctionMode):
     """Rounds the operands of some layers, and notes those of all. Under a mode, a fused model runs as plain Python."""
 
-    def __init__(self, scales: Mapping[str, float], folded: Collection[str]) -> None:
+    def __init__(self, scales: Mapping[str, float], folded: Collection[str], sharing: Collection[str]) -> None:
+        """The images of the `sharing` layers are rounded as residuals too."""
         super().__init__()
+        self._sharing, self._rounded = sharing, WeakTensorKeyDictionary()
         self._scales, self._folded, self.running = scales, folded, list[str]()
         self.peaks, self.flops = dict[str, Tensor](), defaultdict[str, list[int]](list)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._rounded and (called := getattr(func, "__name__", "")).strip("_") in _JOINING:
+            given, args = args, [self._rounded.get(one, one) if isinstance(one, Tensor) else one for one in args]
+            if called in ("add_", "__iadd__", "mul_") and args[0] is not given[0]:
+                args[0] = given[0].copy_(self._rounded.pop(given[0]))
         if func not in _OUTPUTS_AXES or not self.running:
             return func(*args, **(kwargs or {}))
         name, axis, kwargs = self.running[-1], _OUTPUTS_AXES[func], dict(kwargs or {})
@@ -73,7 +82,9 @@ class _Convolutions(TorchFunctionMode):
                 x, w, func, axis = small, folded_filter(w), torch.conv_transpose2d, 1
                 rest, kwargs = [rest[0] if rest else kwargs.get("bias"), 2, 1], {}
             expected = x.new_full((1,), self._scales[name], dtype=torch.float32)
-            x = fp8.widened(*fp8.quantized_image(x, expected), x.dtype)
+            exact, x = x, fp8.widened(*fp8.quantized_image(x, expected), x.dtype)
+            if name in self._sharing:
+                self._rounded[exact] = x
             w = fp8.widened(*fp8.quantized_weight(w, axis), w.dtype, axis)
         y = func(x, w, *rest, **kwargs)
         if x.numel() and not self._scales:
@@ -93,11 +104,13 @@ class Simulation:
         self.flops = dict(seen.flops)
         self.scales = {name: fp8.expected_scale(float(peak)) for name, peak in seen.peaks.items()}
 
-    def noise(self, names: Collection[str]) -> float:
-        return noise_of(self._run({name: self.scales[name] for name in names})[0], self.reference)
+    def noise(self, items: Collection[Item]) -> float:
+        sharing = {item.readers[0] for item in items if isinstance(item, Residual)}
+        return noise_of(self._run({name: self.scales[name] for name in layers_of(items)}, sharing)[0], self.reference)
 
-    def _run(self, scales: Mapping[str, float]) -> tuple[list[Tensor], _Convolutions]:
-        mode, names = _Convolutions(scales, self.folded), {module: name for name, module in self._layers.items()}
+    def _run(self, scales: Mapping[str, float], sharing: Collection[str] = ()) -> tuple[list[Tensor], _Convolutions]:
+        mode = _Convolutions(scales, self.folded, sharing)
+        names = {module: name for name, module in self._layers.items()}
 
         def enter(module: nn.Module, _: object) -> None:
             mode.running.append(names[module])

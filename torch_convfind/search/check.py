@@ -60,6 +60,8 @@ def seeded_inputs(
             flat.random_(256, generator=generator)
         elif name == "image_scale":
             flat.fill_(2)
+        elif name == "residual_scale":
+            flat.fill_(4)
         elif name == "weight_scales":
             flat.random_(1, 3, generator=generator).div_(2)
         elif name == "expected_scale":  # the exact pass has one that does not fit, and what is timed one that does

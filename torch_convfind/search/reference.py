@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 import torch
 
-from ..core.epilogue import ACTIVATIONS, Blend, Pixelwise, activation_of, differentiated, unpacked
+from ..core.epilogue import (
+    ACTIVATIONS,
+    Blend,
+    Pixelwise,
+    activation_of,
+    differentiated,
+    find_op,
+    spread_residual,
+    unpacked,
+)
 from ..core.problem import Problem
 from ..core.view import View
 from .deadline import seconds_until
@@ -125,7 +134,8 @@ def _epilogue(
         elif kind in ACTIVATIONS and blend.late:
             yield (sums := _EXACT_ACTIVATIONS[kind](sums, *args))
         elif kind == "residual":
-            yield (sums := blend.sum(sums, inputs["residual"][box].movedim(1, -1).double()))
+            residual = inputs["residual"][box].movedim(1, -1).double() * inputs.get("residual_scale", 1)
+            yield (sums := blend.sum(sums, residual))
         elif kind == "activation_gradient" and (gradient := differentiated(problem.epilogue)):
             (scale, shift, *_), (name, arguments) = inputs["coefficients"].double(), gradient[0]
             yield (sums := sums * SLOPES[name]((inputs["raw"][box].movedim(1, -1) * scale + shift).float(), *arguments))
@@ -190,6 +200,8 @@ def filled(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> dict[str, to
 def reference(problem: Problem, inputs: Mapping[str, torch.Tensor], deadline: float = math.inf) -> Reference:
     """The output, before any `quantize`. For 16-bit problems it is float32, whose rounding is far below the check's."""
     inputs = {**inputs, **filled(problem, inputs), **_joined(problem, inputs)}
+    if op := find_op(problem.epilogue, "residual_stride"):
+        inputs["residual"] = spread_residual(op, inputs["residual"], problem.output_view.shape)
     groups, like = problem.geometry.groups, next(iter(inputs.values()))
     wide, narrow = ("y", "x") if problem.geometry.transposed else ("x", "y")
     unknown = {wide: "wide", narrow: "narrow", "w": "w"}[problem.output]

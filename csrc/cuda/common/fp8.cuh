@@ -25,6 +25,7 @@ struct QuantizeParams {
 
 struct Fp8Params {
   OperandScales scales;
+  const float* residual_scale;
   QuantizeParams out;
 };
 
@@ -75,19 +76,20 @@ DEVICE bool settle_scale(const QuantizeParams& p) {
 struct Quantizer {
   float scale, peak = 0;
 
+  DEVICE u16 pair(float low, float high) {
+    low = finite_or_nan(low), high = finite_or_nan(high);
+    peak = fmaxf(peak, fmaxf(fabsf(low), fabsf(high)));
+    return pack_e4m3(low * reciprocal_of_scale(scale), high * reciprocal_of_scale(scale));
+  }
+
   // `values[i]` is a float.
   template <int Width, class Values>
   DEVICE void store(u8* to, const Values& values) {
     static_assert(Width % 4 == 0, "FP8 is stored in whole words");
-    const float reciprocal = reciprocal_of_scale(scale);
     Packet<u32, Width / 4> words;
-    UNROLLED (int word = 0; word < Width / 4; ++word) {
-      float scaled[4];
-      UNROLLED (int i = 0; i < 4; ++i) {
-        const float value = finite_or_nan(values[4 * word + i]);
-        peak = fmaxf(peak, fabsf(value)), scaled[i] = value * reciprocal;
-      }
-      words.values[word] = pack_e4m3(scaled[0], scaled[1]) | u32(pack_e4m3(scaled[2], scaled[3])) << 16;
+    UNROLLED (int i = 0; i < Width; i += 4) {
+      const u32 low = pair(values[i], values[i + 1]);
+      words.values[i / 4] = low | u32(pair(values[i + 2], values[i + 3])) << 16;
     }
     *reinterpret_cast<Packet<u32, Width / 4>*>(to) = words;
   }

@@ -147,6 +147,12 @@ DEVICE u16 pack_e4m3(float low, float high) {
   return pair;
 }
 
+DEVICE float2 unpack_e4m3(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return unpack<fp16>(halves);
+}
+
 DEVICE u32 round_to_tf32(u32 bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;

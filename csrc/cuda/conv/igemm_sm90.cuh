@@ -21,7 +21,7 @@
 #pragma once
 
 #include "common/prologue.cuh"
-#include "conv/igemm_sm90_output.cuh"
+#include "conv/igemm_sm90_fp8_output.cuh"
 
 namespace convfind {
 
@@ -30,6 +30,7 @@ struct IgemmSm90 {
   using T = typename Config::T;
   using Factor = select<Config::FP8, e4m3, T>;
   using Output = IgemmOutput<Config>;
+  using Writer = select<Config::ONLY_FP8, IgemmFp8Output<Config>, Output>;
   static constexpr bool PINGPONG = Config::PINGPONG, RESIDENT = Config::RESIDENT_STEPS > 0,
                         FORWARD = Config::DIRECTION == FWD, K_MAJOR = FORWARD || Config::FP8 || sizeof(T) == 4;
   static constexpr int ROW = Config::ROW, RUN = ROW / sizeof(T), REUSE = Config::REUSE;
@@ -47,7 +48,8 @@ struct IgemmSm90 {
   static constexpr int PROLOGUE_BARRIER = 4;
   using Sums = float[ROW_BLOCKS][TILE_N / 2];
   using Stages = Ring<Config::STAGES>;
-  using Registers = RegisterSplit<CONSUMERS, ROW_BLOCKS * TILE_N / (Config::PARTIAL_STEPS ? 1 : 2)>;
+  using Registers =
+      RegisterSplit<CONSUMERS, ROW_BLOCKS * TILE_N / (Config::PARTIAL_STEPS ? 1 : 2) + 48 * Config::ONLY_FP8>;
 
   // Shared memory. An MN-major filter comes in boxes of RUN rows of FILTER_ROW bytes.
   static constexpr int FILTER_ROW = K_MAJOR ? ROW : TILE_N % 64 ? 64 : ROW_BYTES;
@@ -56,7 +58,7 @@ struct IgemmSm90 {
   static constexpr int STAGE_BYTES = SOURCE_BYTES + (RESIDENT ? 0 : FILTER_BYTES);
   static constexpr int RESIDENT_AT = Config::STAGES * STAGE_BYTES;
   static constexpr int OUTPUT_AT = RESIDENT_AT + Config::RESIDENT_STEPS * FILTER_BYTES;
-  static constexpr int BARRIERS_AT = OUTPUT_AT + Output::BYTES;
+  static constexpr int BARRIERS_AT = OUTPUT_AT + Writer::BYTES;
   static_assert(BARRIERS_AT + Stages::BYTES == Config::SHARED_BYTES, "the plan sizes shared memory differently");
 
   struct Phase {
@@ -233,7 +235,7 @@ struct IgemmSm90 {
     const u64 filters =
         describe_matrix<FILTER_ROW>(shared + (RESIDENT ? RESIDENT_AT : SOURCE_BYTES), 8 * FILTER_ROW, RUN * FILTER_ROW);
     const Turns turns{consumer};
-    Output output(p.output, fp8, shared_memory() + OUTPUT_AT, warp);
+    Writer output(p.output, fp8, shared_memory() + OUTPUT_AT, warp);
     if constexpr (PINGPONG) turns.begin();
 
     float sums[ROW_BLOCKS][TILE_N / 2] = {};  // see `wgmma`
@@ -282,7 +284,10 @@ struct IgemmSm90 {
           Sums totals = {};
           if (Config::EMPTY_PHASES && steps == 0) pass_turn();
           drain_in_parts(ring, sums, totals, steps, multiply, pass_turn);
-          output.store_tile(totals, false);
+          if constexpr (Config::SPLIT)
+            output.store_partial(totals);
+          else
+            output.store_tile(totals, false);
           continue;
         }
         if (Config::EMPTY_PHASES && steps == 0) {

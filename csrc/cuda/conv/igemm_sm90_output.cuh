@@ -4,6 +4,7 @@
 // pixels are not consecutive, or its last piece is half empty) by 16-byte stores. A residual is copied into the same
 // buffers while the tile is multiplied.
 // With a bias, BatchNorm, FP8 operands or sums over pixels, the plan keeps each block to one run of output channels.
+// An FP8_RESIDUAL takes the first half of the bytes that each 16 channels of the result will.
 // With QUANTIZES, the staged piece is also converted to FP8, and unless it KEEPS both types, stored only so.
 // With PIXELWISE, a norm or an activation works IN_REGISTERS, and its result is staged in turn.
 // With HAS_SLOPE, what forward gave an activation comes as a residual would, and the sums are multiplied by its slope.
@@ -77,6 +78,7 @@ class IgemmOutput {
   DEVICE IgemmOutput(const Params& params, const Fp8Params& fp8, u8* shared, int warp)
       : p_(params), fp8_(fp8), shared_(shared), warp_(warp) {
     if constexpr (QUANTIZES) quantizer_.scale = fp8.out.is_second ? fitting_scale(fp8.out) : *fp8.out.expected;
+    if constexpr (Config::FP8_RESIDUAL) residual_scale_ = *fp8.residual_scale;
     if constexpr (HAS_SUMS) {
       UNROLLED (int n = 0; n < CHUNKS; ++n) own_moments(n) = {};
     }
@@ -105,7 +107,7 @@ class IgemmOutput {
     pixel_ = pixel + warp_ % 4 * 16, column_ = column;
     if constexpr (SCATTER || LOADS || HAS_GATE || WRITES_MASK || NORM_GRADIENT || QUANTIZES || WRITES_FINISHED ||
                   ADDS_STREAM) {
-      UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) offsets_[m] = offset_of(pixel_ + 64 * m + lane() % 16, phase);
+      UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) offsets_[m] = offset_of(p_, pixel_ + 64 * m + lane() % 16, phase);
     }
     if constexpr (LOADS) {
       await_buffers<0>();
@@ -220,6 +222,17 @@ class IgemmOutput {
     }
   }
 
+  // The element at which a pixel of the grid starts in the output, or -1.
+  static DEVICE Offset offset_of(const Params& p, u32 pixel, Place phase) {
+    if (pixel >= p.grid.end()) return -1;
+    if constexpr (!SCATTER) return Offset(pixel) * p.pitch;
+    const Place at = p.walk.locate(pixel);
+    const u32 d = at.d * p.stride_d + phase.d, h = at.h * p.stride_h + phase.h, w = at.w * p.stride_w + phase.w;
+    const u32 plane = Config::VOLUME ? at.n * p.depth + d : at.n;
+    if ((Config::VOLUME && d >= p.depth) || h >= p.height || w >= p.width) return -1;
+    return Offset((plane * p.height + h) * p.width + w) * p.pitch;
+  }
+
   // Run by warp number `warp` of `warps` in the whole grid.
   static DEVICE void zero_empty_phases(const Params& p, u32 warp, u32 warps) {
     for (u32 first = 32 * warp; first < p.pixels; first += 32 * warps) {
@@ -260,33 +273,38 @@ class IgemmOutput {
     __syncwarp();
   }
 
-  // The element at which a pixel of the grid starts in the output, or -1.
-  DEVICE Offset offset_of(u32 pixel, Place phase) const {
-    if (pixel >= p_.grid.end()) return -1;
-    if constexpr (!SCATTER) return Offset(pixel) * p_.pitch;
-    const Place at = p_.walk.locate(pixel);
-    const u32 d = at.d * p_.stride_d + phase.d, h = at.h * p_.stride_h + phase.h, w = at.w * p_.stride_w + phase.w;
-    const u32 plane = Config::VOLUME ? at.n * p_.depth + d : at.n;
-    if ((Config::VOLUME && d >= p_.depth) || h >= p_.height || w >= p_.width) return -1;
-    return Offset((plane * p_.height + h) * p_.width + w) * p_.pitch;
+  // Where the residual has the pixel that starts at `offset` of the output, or -1 if it skips that.
+  DEVICE Offset residual_offset(Offset offset) const {
+    constexpr u32 STEP_H = Config::RESIDUAL_STEP_H, STEP_W = Config::RESIDUAL_STEP_W;
+    if constexpr (STEP_H * STEP_W == 1) return offset;
+    const Place at = Walk::locate(select<Config::WIDE_INDICES, u64, u32>(offset) / p_.pitch, 1, p_.height, p_.width);
+    if (offset < 0 || at.h % STEP_H || at.w % STEP_W) return -1;
+    return Offset((at.n * ceil_div(p_.height, STEP_H) + at.h / STEP_H) * ceil_div(p_.width, STEP_W) + at.w / STEP_W) *
+           p_.pitch;
   }
 
   // Calls `visit(byte in the piece, element in the output, whether that exists)` for this lane's four vectors.
   template <class Visit>
   DEVICE void for_each_vector(int m, int n, const Visit& visit) const {
+    for_each_vector(m, n, offsets_[m], visit);
+  }
+  template <class Visit>
+  DEVICE void for_each_vector(int m, int n, Offset own, const Visit& visit) const {
     const u32 channel = column_ + RUN * n + lane() % 8 * VECTOR;
     UNROLLED (int first = 0; first < 16; first += 4) {
       const int row = first + lane() / 8;
-      const Offset offset = __shfl_sync(~0u, offsets_[m], row);
+      const Offset offset = __shfl_sync(~0u, own, row);
       visit(swizzled(row, lane() % 8), offset + channel, offset >= 0 && channel < place_of(m, n).end);
     }
   }
 
   // The image that is loaded into the buffers.
-  DEVICE const T* beside() const { return static_cast<const T*>(HAS_SLOPE ? p_.relay.raw : p_.epilogue.residual); }
   DEVICE void load(u8* piece, int m, int n) const {
-    for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
-      copy_async<16>(shared_address(piece) + in_piece, beside() + (real ? offset : 0), real);
+    using Element = select<Config::FP8_RESIDUAL, u8, T>;
+    const auto* const image = static_cast<const Element*>(HAS_SLOPE ? p_.relay.raw : p_.epilogue.residual);
+    for_each_vector(m, n, residual_offset(offsets_[m]), [&](u32 in_piece, Offset offset, bool real) {
+      if (!Config::FP8_RESIDUAL || lane() % 2 == 0)
+        copy_async<16>(shared_address(piece) + in_piece, image + (real ? offset : 0), real);
     });
   }
 
@@ -339,6 +357,20 @@ class IgemmOutput {
       }
   }
 
+  static DEVICE void load_fp8_pairs(u32 (&pairs)[4], const u8* piece, int j) {
+    UNROLLED (int i = 0; i < 4; ++i)
+      pairs[i] = reinterpret_cast<const u16*>(piece + swizzled(i % 2 * 8 + lane() / 4, 2 * j))[i / 2 * 4 + lane() % 4];
+    __syncwarp();
+  }
+  DEVICE float2 residual_of(u32 pair) const {
+    if constexpr (Config::FP8_RESIDUAL) {
+      const float2 values = unpack_e4m3(pair);
+      return {values.x * residual_scale_, values.y * residual_scale_};
+    } else {
+      return unpack<T>(pair);
+    }
+  }
+
   // Sums `2 i` and `2 i + 1` are two channels, from `8 (i / 2) + 2 (lane % 4)`, of pixel `8 (i % 2) + lane / 4`.
   DEVICE void stage(u8* piece, float* sums, int chunk, bool zero, PieceMask& mask) const {
     const auto* affines = reinterpret_cast<const float4*>(shared_ + AFFINE_AT) + RUN / 2 * chunk + lane() % 4;
@@ -365,9 +397,12 @@ class IgemmOutput {
         if (16 * j >= width_of(chunk)) continue;
         const u32 row = shared_address(piece) + swizzled(lane() % 16, 2 * j + lane() / 16);
         u32 pairs[4] = {};
-        if constexpr (LOADS) load_matrices(pairs, row);
+        if constexpr (Config::FP8_RESIDUAL)
+          load_fp8_pairs(pairs, piece, j);
+        else if constexpr (LOADS)
+          load_matrices(pairs, row);
         UNROLLED (int i = 0; i < 4; ++i) {
-          const float2 pair = finished(4 * j + i, unpack<T>(pairs[i]));
+          const float2 pair = finished(4 * j + i, residual_of(pairs[i]));
           pairs[i] = pack<T>(pair.x, pair.y);
           if constexpr (HAS_GATE) pairs[i] = mask.gated(4 * j + i, pairs[i]);
           if constexpr (WRITES_MASK) mask.note(4 * j + i, pairs[i]);
@@ -437,6 +472,7 @@ class IgemmOutput {
   Offset offsets_[ROW_BLOCKS];
   u32 gates_[ROW_BLOCKS][CHUNKS];
   Quantizer quantizer_;
+  float residual_scale_;
 };
 
 }  // namespace convfind

@@ -3,6 +3,7 @@
 
 #include "common/bits.cuh"
 #include "common/epilogue.cuh"
+#include "common/fp8.cuh"
 #include "common/welford_block.cuh"
 
 namespace convfind {
@@ -71,6 +72,7 @@ struct FinishImage {
     Pair* out;
     u32 pairs, channels, pitch, parts;
     EpilogueParams epilogue;
+    OperandScales scales;
   };
 
   static DEVICE void run(const Params& p) {
@@ -87,6 +89,7 @@ struct FinishImage {
       const float2 one = p.partials[part * p.pairs + pair];
       total = {total.x + one.x, total.y + one.y};
     }
+    if constexpr (Config::FP8) total = {total.x * p.scales.of(channel), total.y * p.scales.of(channel + 1)};
     p.out[at] = {narrow<T>(Fused::apply(p.epilogue, total.x, low, widen(residual.values[0]))),
                  narrow<T>(Fused::apply(p.epilogue, total.y, high, widen(residual.values[1])))};
   }

@@ -90,6 +90,7 @@ inline float widen(e4m3 v) {
 }
 
 // cvt.rn.satfinite: the nearest finite number, and of two the even one.
+inline float2 unpack_e4m3(u16 pair) { return {widen(e4m3{u8(pair)}), widen(e4m3{u8(pair >> 8)})}; }
 inline u16 pack_e4m3(float low, float high) {
   const auto nearest = [](float v) {
     if (v != v) return 0x7f;

@@ -39,7 +39,7 @@ class Adapted(Solver):
     def __init__(self, solver: Solver, adapters: Adapters = _ADAPTERS) -> None:
         self.solver, self._adapters = solver, adapters
         self.name, self.version, self.shortlist = solver.name, solver.version, solver.shortlist
-        self.slices, self.fp8 = solver.slices, solver.fp8
+        self.slices, self.fp8, self.odd_residuals = solver.slices, solver.fp8, solver.odd_residuals
 
     def declines(self, problem: Problem, device: Device) -> str | None:
         reason: str | None = "output_padding is not smaller than the stride"

@@ -21,7 +21,8 @@ MOST_ELEMENTS, _MOST_PIECES = (1 << 31) - 1, 128
 def forms(problem: Problem, device: Device) -> Iterator[Form]:
     yield Form(problem)
     sums_samples = problem.direction == "bwd_weights" or problem.has("statistics") or problem.is_relay
-    if device.type != "cuda" or sums_samples or problem.fp8 or max(problem.x.span, problem.y.span) <= MOST_ELEMENTS:
+    is_odd = problem.fp8 or problem.has_odd_residual
+    if device.type != "cuda" or sums_samples or is_odd or max(problem.x.span, problem.y.span) <= MOST_ELEMENTS:
         return
     batch = problem.x.shape[0]
     for count in (count for count in range(2, _MOST_PIECES + 1) if batch % count == 0):

@@ -29,6 +29,8 @@ def forms(problem: Problem, device: Device) -> Iterator[Form]:
 
 def declines(problem: Problem) -> str | None:
     """Why the passes cannot finish this problem's output, if they cannot."""
+    if problem.has_odd_residual:
+        return "a pass takes only a residual that is stored as the output is"
     return walk.declines(_dense(problem.output_view))
 
 

@@ -127,12 +127,19 @@ class _Tiling:
     def partial_steps(self) -> int:
         """After how many a sum of FP8 products moves to registers of its own, if it is too long to stay."""
         terms = self.given.views[self.walk.source].shape[1] * max(len(phase.taps) for phase in self.walk.phases)
-        is_long = self.given.fp8 and terms > _MOST_FP8_TERMS
+        is_long = self.given.fp8 and terms > _MOST_FP8_TERMS * (self.shares if self.split else 1)
         return max(1, _PARTIAL_FP8_TERMS // (self.taps_a_step * self.row_bytes)) if is_long else 0
 
     @property
     def quantizes(self) -> bool:
         return self.problem.has("quantize")
+
+    @property
+    def only_fp8(self) -> bool:
+        """Whether its epilogue is that of igemm_sm90_fp8_output.cuh."""
+        is_regular = len(self.walk.phases) == 1 or not self.problem.has("residual")
+        is_regular &= not self.problem.has("residual_stride")
+        return self.quantizes and self.problem.quantized == self.problem.output and is_regular
 
     @functools.cached_property
     def shares(self) -> int:
@@ -150,7 +157,7 @@ class _Tiling:
         if self.samples > 1:
             runs = self.samples * self.column_tiles
             return self.column_tiles * computed(_teams, runs, self.tiles // self.column_tiles, self.device.processors)
-        has_tables = self.has_affine or self.problem.is_pixelwise
+        has_tables = self.has_affine or self.only_fp8 or self.problem.is_pixelwise
         keeps_columns = self.resident or has_tables or epilogue.sums_channels(self.problem)
         unit = self.column_tiles if keeps_columns else 1
         return least(self.tiles, unit * max(1, self.device.processors // unit))
@@ -184,6 +191,10 @@ class _Tiling:
     def _fixed_bytes(self, buffers: int) -> int:
         filters = self.resident * self.steps * self.filter_bytes
         warps = 4 * self.consumers
+        if self.only_fp8:
+            chunks, item = 1 + (self.tile_n > 128), 1 if self.problem.has("residual_scale") else 2
+            residual = self.problem.has("residual") * self.row_blocks * (self.tile_n * item + 16 * chunks)
+            return filters + 16 * warps * (self.tile_n // chunks + 16 + residual) + 8 * self.tile_n
         a_column = 8 * self.has_affine + 12 * (self.problem.has("norm_gradient") or self.problem.has("sample_sums"))
         a_column += 8 * warps * epilogue.sums_channels(self.problem) + pixelwise.column_bytes(self.problem)
         return filters + warps * buffers * _PIECE_BYTES + self.pieces * hopper.run_of(self.problem) * a_column
@@ -215,7 +226,7 @@ class _Tiling:
             return False
         if self.spread and (epilogue.sums_channels(problem) or not all(phase.taps for phase in phases)):
             return False
-        if (self.split or self.spread) and (self.given.fp8 or self.quantizes):
+        if (self.split or self.spread) and (self.quantizes or problem.has_odd_residual):
             return False
         if (self.split and problem.is_pixelwise) or (self.column_tiles > 1 and pixelwise.normalises(problem)):
             return False
@@ -378,9 +389,13 @@ def _launch(tiling: _Tiling) -> Launch:
         "EMPTY_PHASES": bool(empty and problem.epilogue),
         "FP8": tiling.given.fp8,
         "PARTIAL_STEPS": tiling.partial_steps,
+        "FP8_RESIDUAL": problem.has("residual_scale"),
+        "ONLY_FP8": tiling.only_fp8,
         "QUANTIZES": tiling.quantizes,
         "KEEPS": problem.quantized != problem.output,
     }
+    strided = find_op(problem.epilogue, "residual_stride")
+    constants["RESIDUAL_STEP_H"], constants["RESIDUAL_STEP_W"] = map(int, strided.args if strided else (1, 1))
     offsets = (as_volume(tuple(map(operator.sub, tap.offsets, walk.lower)), 0) for tap in taps)
     params: Params = {
         "sources": _sources(tiling),
@@ -402,23 +417,24 @@ def _launch(tiling: _Tiling) -> Launch:
 
 def _launches(tiling: _Tiling) -> Plan:
     launch, is_fp8, quantizes = _launch(tiling), tiling.given.fp8, tiling.quantizes
-    if not (is_fp8 or quantizes):
+    residual_scale = Address("residual_scale") if tiling.problem.has("residual_scale") else None
+    if not (is_fp8 or quantizes or residual_scale):
         return Plan((launch,))
     name = launch.kernel.name + "_from_fp8" * is_fp8 + "_to_fp8" * quantizes
     kernel, values = replace(launch.kernel, name=name, template="IgemmSm90Fp8"), tiling.problem.quantized
     steps = []
     for is_second in (False, True)[: 1 + quantizes]:
         out = fp8.quantize_params(values if quantizes else None, tiling.blocks, is_second)
-        params: Params = {"product": launch.params, "fp8": {"scales": fp8.scales_params(is_fp8), "out": out}}
-        steps.append(replace(launch, kernel=kernel, params=params))
+        own: Params = {"scales": fp8.scales_params(is_fp8), "residual_scale": residual_scale, "out": out}
+        steps.append(replace(launch, kernel=kernel, params={"product": launch.params, "fp8": own}))
     return Plan(tuple(steps), {fp8.PEAKS: 4 * tiling.blocks} if quantizes else {})
 
 
 def _plan(tiling: _Tiling) -> Plan:
     problem, first = tiling.problem, _filter(tiling)[1]
     if tiling.split:
-        sums = _launch(replace(tiling, given=replace(problem, epilogue=())))
-        return first + Plan((sums,)) + reduce.finish_image(problem, tiling.shares)
+        sums = _launches(replace(tiling, given=replace(tiling.given, epilogue=())))
+        return first + sums + reduce.finish_image(tiling.given, tiling.shares)
     parts = tiling.blocks // tiling.column_tiles
     if problem.frames:
         parts *= problem.y.shape[2] if problem.is_per_sample else tiling.samples
@@ -429,7 +445,7 @@ def _plan(tiling: _Tiling) -> Plan:
 
 class IgemmSm90(Solver):
     name = "igemm_sm90"
-    adaptable = relays = per_sample = pixelwise = joins = slices = fp8 = quantizes = True
+    adaptable = relays = per_sample = pixelwise = joins = slices = fp8 = quantizes = odd_residuals = True
     shortlist = 5
 
     def declines(self, problem: Problem, device: Device) -> str | None:
@@ -437,7 +453,8 @@ class IgemmSm90(Solver):
             return reason
         problem = fp8.in_pairs(problem)
         also = {
-            "or_tf32": problem.direction != "bwd_weights" and not problem.has("quantize"),
+            "or_tf32": problem.direction != "bwd_weights"
+            and not (problem.has("quantize") or problem.has("residual_scale")),
             "or_huge": "raw" not in problem.inputs and not problem.is_relay,
         }
         if reason := hopper.unless_dense_on_hopper(problem, device, or_slices=True, or_volumes=True, **also):

@@ -9,7 +9,7 @@ import torch
 
 from ...core.plan import Address, Constants, Int64, Kernel, Launch, Params, Plan, ceil_div
 from ...core.problem import DTYPE_NAMES, Problem
-from .. import epilogue
+from .. import epilogue, fp8
 from ..epilogue import PARTIAL_STATISTICS
 
 PARTIALS = "partials"
@@ -55,7 +55,9 @@ def sum_partials(
 def finish_image(problem: Problem, parts: int) -> Plan:
     """Declares `PARTIALS`, `parts` fp32 copies of a channels-last output, and sums them through the epilogue."""
     pairs, name = problem.output_view.numel // 2, f"finish_image_{DTYPE_NAMES[problem.dtype]}"
-    kernel = Kernel(name, "passes/reduce.cuh", "FinishImage", epilogue.constants(problem), THREADS)
+    kernel = Kernel(
+        name, "passes/reduce.cuh", "FinishImage", epilogue.constants(problem) | {"FP8": problem.fp8}, THREADS
+    )
     params: Params = {
         "partials": Address(PARTIALS),
         "out": Address(problem.output),
@@ -64,6 +66,7 @@ def finish_image(problem: Problem, parts: int) -> Plan:
         "pitch": problem.output_view.pitch,
         "parts": parts,
         "epilogue": epilogue.params(problem),
+        "scales": fp8.scales_params(problem.fp8),
     }
     return Plan((Launch(kernel, (ceil_div(pairs, THREADS),), params, dependent=True),), {PARTIALS: 8 * pairs * parts})
 
