@@ -50,7 +50,22 @@ py::object function_of_tensors(Callable callable) {
 
 py::object bind(const Program& program, size_t inputs, py::object empty, py::object queue,
                 std::vector<py::tuple> layouts, size_t outputs) {
-  return function_of_tensors(BoundProgram{program, inputs, empty, queue, layouts, outputs});
+  BoundProgram bound{program, inputs, empty, queue, layouts, outputs};
+  for (const py::tuple& layout : layouts) bound.bytes.push_back(BoundProgram::bytes_of(layout));
+  return function_of_tensors(std::move(bound));
+}
+
+// What `bind` made the function of, or null.
+const BoundProgram* bound_program(PyObject* function) {
+  const auto ours = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<BoundProgram>));
+  if (!PyCFunction_Check(function) || PyCFunction_GET_FUNCTION(function) != ours) return nullptr;
+  return static_cast<BoundProgram*>(PyCapsule_GetPointer(PyCFunction_GET_SELF(function), nullptr));
+}
+
+py::object sequence(size_t inputs, size_t slots, std::vector<Sequence::Step> steps, Sequence::Slots results) {
+  std::vector<const BoundProgram*> bound;
+  for (const Sequence::Step& step : steps) bound.push_back(bound_program(std::get<0>(step).ptr()));
+  return function_of_tensors(Sequence(inputs, slots, std::move(steps), std::move(bound), results));
 }
 
 }  // namespace
@@ -60,9 +75,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("signer", [](std::vector<Signer::Setting> settings, py::object precision, std::vector<py::object> plain) {
     return function_of_tensors(Signer{settings, precision, plain});
   });
-  module.def("sequence", [](size_t inputs, size_t slots, std::vector<Sequence::Step> steps, Sequence::Slots results) {
-    return function_of_tensors(Sequence{inputs, slots, steps, results});
-  });
+  module.def("sequence", &sequence);
   py::class_<Program>(module, "Program")
       .def(py::init<std::string, const std::vector<uintptr_t>&, uintptr_t>())
       .def("add_launch", &Program::add_launch)

@@ -12,7 +12,7 @@ import torch_convfind as cf
 from torch_convfind.core.plan import Address, Call, Float64, Int64, Kernel, Launch, NativeCall, Plan
 from torch_convfind.core.problem import Operand
 from torch_convfind.core.view import View
-from torch_convfind.runtime import compiler
+from torch_convfind.runtime import compiler, executable
 from torch_convfind.runtime.executable import Executable
 from torch_convfind.runtime.params import pack
 from torch_convfind.runtime.source import translation_unit
@@ -132,3 +132,14 @@ def test_cpu_kernels_give_the_same_bits_on_any_threads_and_in_a_forked_child():
             torch.set_num_threads(before)
     assert results[0] == results[1]
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_small_buffers_that_python_never_sees_share_a_few_tensors(monkeypatch):
+    made, empty = [], executable._allocator(torch.device("cpu"))
+    monkeypatch.setattr(executable, "_allocator", lambda _: lambda *layout: made.append(layout[0]) or empty(*layout))
+    double = on_mock(scale(Address("x"), Address("t"), 4.0), scale(Address("t"), Address("y"), 0.5), t=200 << 10).entry
+    steps = [(double, [slot], [slot + 1], [slot] * (slot != 4)) for slot in range(1, 13)]
+    steps[6] = (lambda tensor: [tensor + 1], *steps[6][1:])
+    middle, last = executable.sequence(1, 14, steps, [4, 13])([torch.arange(4.0)])
+    assert (middle.tolist(), last.tolist()) == ([0, 8, 16, 24], [32 * (64 * n + 1) for n in range(4)])
+    assert sorted(made) == [(4,)] * 3 + [(1 << 20,)] * 3

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "launch/pool.h"
 #include "launch/program.h"
 #include "launch/tensors.h"
 
@@ -18,25 +19,46 @@ struct BoundProgram {
   pybind11::object empty, queue;
   std::vector<pybind11::tuple> layouts;
   size_t outputs;
+  std::vector<size_t> bytes = {};  // of each layout
+
+  static size_t bytes_of(const pybind11::tuple& layout) {
+    const pybind11::tuple shape = layout[0], strides = layout[1];
+    size_t last = 0;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis].cast<size_t>() == 0) return 0;
+      last += (shape[axis].cast<size_t>() - 1) * strides[axis].cast<size_t>();
+    }
+    return (last + 1) * layout[2].attr("itemsize").cast<size_t>();
+  }
+
+  // With a `pool`, it need not be a tensor.
+  Buffer allocate(const TensorReader& reader, size_t number, Pool* pool) const {
+    if (pool && bytes[number] && bytes[number] <= Pool::kMostBytes) return pool->take(reader, empty, bytes[number]);
+    pybind11::object tensor = checked(PyObject_Call(empty.ptr(), layouts[number].ptr(), nullptr));
+    return {tensor, reader.address_of(tensor)};
+  }
+
+  void run(const uintptr_t* addresses) const {
+    const auto stream = checked(PyObject_CallNoArgs(queue.ptr())).cast<uintptr_t>();
+    pybind11::gil_scoped_release released;
+    program.run(stream, addresses, Program::kMaxBuffers);
+  }
+
+  void require_inputs(size_t count) const {
+    if (count != inputs) throw pybind11::type_error("a plan was given the wrong number of tensors");
+    if (inputs + layouts.size() > Program::kMaxBuffers) throw pybind11::value_error("too many buffers");
+  }
 
   pybind11::list operator()(const TensorReader& reader, PyObject* const* given, size_t count) const {
-    namespace py = pybind11;
-    if (count != inputs) throw py::type_error("a plan was given the wrong number of tensors");
-    if (inputs + layouts.size() > Program::kMaxBuffers) throw py::value_error("too many buffers");
-    py::object tensors[Program::kMaxBuffers];
+    require_inputs(count);
+    Buffer made[Program::kMaxBuffers];
     uintptr_t addresses[Program::kMaxBuffers] = {};
-    for (size_t i = 0; i < inputs + layouts.size(); ++i) {
-      tensors[i] = i < inputs ? py::reinterpret_borrow<py::object>(given[i])
-                              : checked(PyObject_Call(empty.ptr(), layouts[i - inputs].ptr(), nullptr));
-      addresses[i] = reader.address_of(tensors[i]);
-    }
-    const auto stream = checked(PyObject_CallNoArgs(queue.ptr())).cast<uintptr_t>();
-    {
-      py::gil_scoped_release released;
-      program.run(stream, addresses, Program::kMaxBuffers);
-    }
-    py::list picked(outputs);
-    for (size_t i = 0; i < outputs; ++i) picked[i] = tensors[inputs + i];
+    for (size_t i = 0; i < inputs; ++i) addresses[i] = reader.address_of(given[i]);
+    for (size_t i = 0; i < layouts.size(); ++i)
+      addresses[inputs + i] = (made[i] = allocate(reader, i, nullptr)).address;
+    run(addresses);
+    pybind11::list picked(outputs);
+    for (size_t i = 0; i < outputs; ++i) picked[i] = made[i].owner;
     return picked;
   }
 };

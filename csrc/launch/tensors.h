@@ -28,7 +28,7 @@ struct TensorFacts {
 
 class TensorReader {
  public:
-  TensorReader() : type_(pybind11::object(pybind11::module_::import("torch").attr("Tensor")).release()) {
+  TensorReader() : type_(from_torch("Tensor")), byte_type_(from_torch("uint8")) {
     table_ = type_.attr("__dlpack_c_exchange_api__").cast<pybind11::capsule>().get_pointer<Table>();
     if (table_->major_version != 1) throw pybind11::import_error("torch_convfind needs a torch that speaks DLPack 1");
   }
@@ -48,14 +48,20 @@ class TensorReader {
     return facts.address();
   }
 
+  pybind11::handle byte_type() const { return byte_type_; }
+
  private:
+  static pybind11::handle from_torch(const char* name) {
+    return pybind11::object(pybind11::module_::import("torch").attr(name)).release();
+  }
+
   struct Table {
     uint32_t major_version, minor_version;
     void *older, *allocate, *export_tensor, *import_tensor;
     int (*describe)(void* tensor, TensorFacts* facts);
   };
 
-  pybind11::handle type_;
+  pybind11::handle type_, byte_type_;
   const Table* table_;
 };
 

@@ -19,7 +19,7 @@ from ..ops.eligibility import is_ordinary
 from ..ops.functional import padded, try_convolve
 from ..ops.tracers import only_inlined
 from . import calls, first_calls, marks, names, unreached
-from .wrapping import AUTOMATIC, FLAGS, FUSED, INTERCEPTED, NAME, ROUTED, Method, divert, unwrapped
+from .wrapping import AUTOMATIC, FLAGS, FUSED, INTERCEPTED, NAME, QUANTIZED, ROUTED, Method, divert, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -52,6 +52,8 @@ def patch_modules(modules: Mapping[str, nn.Module]) -> None:
                 vars(module)[NAME] = name
             continue
         names.give(module, name)
+        if not hasattr(type(module), QUANTIZED):  # a guard on a missing attribute raises an exception on every call
+            setattr(type(module), QUANTIZED, None)
         if type(module) is ConvBiasAct2d:
             continue
         if has_stock_forward(module):
