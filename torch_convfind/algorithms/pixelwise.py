@@ -33,6 +33,11 @@ def normalises(problem: Problem) -> bool:
     return bool((op := Pixelwise.of(problem.epilogue)) and op.norm)
 
 
+def stages_twice(problem: Problem) -> bool:
+    """Whether a second output leaves as the first does."""
+    return bool((op := Pixelwise.of(problem.epilogue)) and op.keeps and not op.stream)
+
+
 def column_bytes(problem: Problem) -> int:
     """Of shared memory, for each channel of a tile."""
     return 12 * problem.has("pixelwise") + 8 * problem.has("activation_gradient")

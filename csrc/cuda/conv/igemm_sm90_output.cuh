@@ -45,6 +45,7 @@ class IgemmOutput {
                         STORES = ADDS_STREAM ? WRITES_FINISHED : !QUANTIZES || Config::KEEPS;
   using Sums = PieceSums<Config>;
   using Norm = NormGradient<Config>;
+  using Slope = PieceSlope<Config>;
   using Stream = PieceStream<Config, COLUMNS>;
   using Finish = Pixelwise<Config, COLUMNS>;
   static constexpr int TABLES_AT = AFFINE_AT + COLUMNS * (HAS_AFFINE ? 8 : NORM_GRADIENT ? sizeof(Norm) : 0);
@@ -62,7 +63,7 @@ class IgemmOutput {
     DEVICE u32 end() const { return begin() + pixels; }
   };
   struct Params {
-    TensorMap map;
+    TensorMap maps[1 + (WRITES_FINISHED && IN_REGISTERS)];
     T* values;
     float* partials;   // [blockIdx.y][pixel][channel]
     u64 empty_phases;  // a bit for each phase (d * stride_h + h) * stride_w + w
@@ -105,8 +106,7 @@ class IgemmOutput {
   // `pixel` is the first of this warpgroup's rows.
   DEVICE void begin_tile(u32 pixel, u32 column, Place phase) {
     pixel_ = pixel + warp_ % 4 * 16, column_ = column;
-    if constexpr (SCATTER || LOADS || HAS_GATE || WRITES_MASK || NORM_GRADIENT || QUANTIZES || WRITES_FINISHED ||
-                  ADDS_STREAM) {
+    if constexpr (SCATTER || LOADS || HAS_GATE || WRITES_MASK || NORM_GRADIENT || QUANTIZES || ADDS_STREAM) {
       UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) offsets_[m] = offset_of(p_, pixel_ + 64 * m + lane() % 16, phase);
     }
     if constexpr (LOADS) {
@@ -119,6 +119,7 @@ class IgemmOutput {
       UNROLLED (int n = 0; n < CHUNKS; ++n) {
         if constexpr (HAS_GATE) gates_[m][n] = PieceMask::load(p_.relay, place_of(m, n));
         if constexpr (NORM_GRADIENT) Sums::prefetch(p_.relay, place_of(m, n));
+        if constexpr (ADDS_STREAM || (HAS_SLOPE && !SCATTER)) prefetch(m, n);
       }
   }
 
@@ -127,14 +128,6 @@ class IgemmOutput {
     if constexpr (LOADS) {
       await_copies<0>();
       __syncwarp();
-    }
-    if constexpr (ADDS_STREAM) {
-      UNROLLED (int m = 0; m < ROW_BLOCKS; ++m)
-        UNROLLED (int n = 0; n < CHUNKS; ++n) {
-          const u32 channel = column_ + RUN * n + lane() / 16 * (RUN / 2);
-          if (offsets_[m] < 0 || channel >= place_of(m, n).end) continue;
-          Stream::prefetch(p_.pixelwise, offsets_[m] + channel);
-        }
     }
     if constexpr (IN_REGISTERS) return store_pixelwise(sums, zero);
     UNROLLED (int m = 0; m < ROW_BLOCKS; ++m) {
@@ -153,7 +146,11 @@ class IgemmOutput {
         if constexpr (NORM_GRADIENT) relayed.load(p_.relay, place_of(m, n));
         if constexpr (HAS_GATE) mask.spread(gates_[m][n]);
         if constexpr (!LOADS) await_buffers<BUFFERS - 1>();
-        stage(piece, &sums[m][RUN / 2 * n], n, zero, mask);
+        if constexpr (HAS_SLOPE)
+          Slope::stage(p_.pixelwise, piece, &sums[m][RUN / 2 * n], shared_ + AFFINE_AT + 8 * RUN * n, width_of(n),
+                       zero);
+        else
+          stage(piece, &sums[m][RUN / 2 * n], n, zero, mask);
         if constexpr (STORES)
           send(piece, m, n);
         else
@@ -167,14 +164,13 @@ class IgemmOutput {
         if constexpr (ADDS_STREAM) {
           int i = 0;
           __syncwarp();
+          stream.read_tables(shared_ + TABLES_AT, RUN * n + lane() % 8 * 8);
           for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
-            const auto vector = *reinterpret_cast<const Vector<T, 8>*>(piece + in_piece);
-            if (real) stream.store(p_.pixelwise, i, offset, vector, shared_ + TABLES_AT, RUN * n + lane() % 8 * 8);
-            ++i;
+            stream.store(p_.pixelwise, i++, offset, real, *reinterpret_cast<const Vector<T, 8>*>(piece + in_piece));
           });
         }
         if constexpr (Fused::HAS_STATISTICS) add_to_moments(piece, own_moments(n), rows_left(m), real_rows);
-        if constexpr (SUMS_GRADIENT) add_to_sums(piece, own_moments(n), real_rows);
+        if constexpr (SUMS_GRADIENT) Slope::add(piece, own_moments(n), real_rows);
         if constexpr (WRITES_MASK) mask.store(p_.relay, place_of(m, n));
         if constexpr (NORM_GRADIENT)
           relayed.add(p_.relay, piece, reinterpret_cast<const Norm*>(shared_ + AFFINE_AT) + RUN * n, own_moments(n));
@@ -298,6 +294,15 @@ class IgemmOutput {
     }
   }
 
+  // A stream is read as the tile is stored. What a slope needs is read at once, so that is for the warp's next tile.
+  DEVICE void prefetch(int m, int n) const {
+    const u32 channel = column_ + RUN * n + lane() / 16 * (RUN / 2);
+    if (offsets_[m] < 0 || channel >= place_of(m, n).end) return;
+    if constexpr (ADDS_STREAM) return Stream::prefetch(p_.pixelwise, offsets_[m] + channel);
+    const u32 next = pixel_ + 64 * m + lane() % 16 + gridDim.x / p_.grid.column_tiles * 16 * WARPS * ROW_BLOCKS;
+    if (next < p_.grid.end()) prefetch_to_l2(static_cast<const T*>(p_.relay.raw) + Offset(next) * p_.pitch + channel);
+  }
+
   // The image that is loaded into the buffers.
   DEVICE void load(u8* piece, int m, int n) const {
     using Element = select<Config::FP8_RESIDUAL, u8, T>;
@@ -308,22 +313,22 @@ class IgemmOutput {
     });
   }
 
-  DEVICE void scatter(const u8* piece, int m, int n, T* image) const {
-    __syncwarp();
-    for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
-      const uint4 vector = *reinterpret_cast<const uint4*>(piece + in_piece);
-      if (real) *reinterpret_cast<uint4*>(image + offset) = vector;
-    });
-  }
-
-  // A staged piece, to the output.
-  DEVICE void send(const u8* piece, int m, int n) const {
-    if constexpr (SCATTER) return scatter(piece, m, n, p_.values);
+  // A staged piece, to the output or to the second one. TMA's fence would wait for ordinary stores, so no kernel has
+  // both.
+  DEVICE void send(const u8* piece, int m, int n, bool is_second = false) const {
+    if constexpr (SCATTER || ADDS_STREAM) {
+      T* const image = is_second ? static_cast<T*>(p_.pixelwise.finished) : p_.values;
+      __syncwarp();
+      return for_each_vector(m, n, [&](u32 in_piece, Offset offset, bool real) {
+        const uint4 vector = *reinterpret_cast<const uint4*>(piece + in_piece);
+        if (real) *reinterpret_cast<uint4*>(image + offset) = vector;
+      });
+    }
     fence_async_proxy();
     __syncwarp();
     if (lane() == 0) {
       if (!Config::PER_SAMPLE || rows_left(m) > 0)
-        store_box(p_.map, shared_address(piece), column_ + RUN * n, pixel_ + 64 * m);
+        store_box(p_.maps[is_second], shared_address(piece), column_ + RUN * n, pixel_ + 64 * m);
       commit_stores();
     }
   }
@@ -347,12 +352,7 @@ class IgemmOutput {
           u8* const piece = buffer_for(m, n);
           await_buffers<!LOADS ? BUFFERS - 1 : WRITES_FINISHED ? SPAN - 1 : BUFFERS>();
           finish.stage(piece, sums[m], RUN / 8 * n, width_of(n));
-          if constexpr (WRITES_FINISHED) {
-            scatter(piece, m, n, static_cast<T*>(p_.pixelwise.finished));
-            if (!SCATTER && lane() == 0) commit_stores();  // `await_buffers` counts a group for each use
-          } else {
-            send(piece, m, n);
-          }
+          send(piece, m, n, WRITES_FINISHED);
         }
       }
   }
@@ -375,14 +375,7 @@ class IgemmOutput {
   DEVICE void stage(u8* piece, float* sums, int chunk, bool zero, PieceMask& mask) const {
     const auto* affines = reinterpret_cast<const float4*>(shared_ + AFFINE_AT) + RUN / 2 * chunk + lane() % 4;
     const auto finished = [&](int i, float2 residual) {
-      const float4 affine = HAS_AFFINE ? affines[i / 2 * 4] : float4{};
-      if constexpr (HAS_SLOPE) {
-        const auto sloped = [&](float sum, float z) {
-          return gradient_from_input(Config::PIXEL_ACTIVATION, zero ? 0.f : sum, z, p_.pixelwise.a, p_.pixelwise.b);
-        };
-        return float2{sloped(sums[2 * i], fmaf(residual.x, affine.x, affine.y)),
-                      sloped(sums[2 * i + 1], fmaf(residual.y, affine.z, affine.w))};
-      }
+      const float4 affine = Fused::HAS_AFFINE ? affines[i / 2 * 4] : float4{};
       return float2{Fused::apply(p_.epilogue, zero ? 0.f : sums[2 * i], {affine.x, affine.y}, residual.x),
                     Fused::apply(p_.epilogue, zero ? 0.f : sums[2 * i + 1], {affine.z, affine.w}, residual.y)};
     };
@@ -399,7 +392,7 @@ class IgemmOutput {
         u32 pairs[4] = {};
         if constexpr (Config::FP8_RESIDUAL)
           load_fp8_pairs(pairs, piece, j);
-        else if constexpr (LOADS)
+        else if constexpr (Fused::HAS_RESIDUAL)
           load_matrices(pairs, row);
         UNROLLED (int i = 0; i < 4; ++i) {
           const float2 pair = finished(4 * j + i, residual_of(pairs[i]));
@@ -448,20 +441,6 @@ class IgemmOutput {
     }
     UNROLLED (int c = 0; c < PER_LANE; ++c) pairs.values[c] = {own.mean[c], own.squares[c]};
     kept = pairs;
-  }
-
-  // Likewise for plain sums, of the rows that have a bit in `real_rows`.
-  DEVICE void add_to_sums(const u8* piece, Moments& kept, u32 real_rows) const {
-    float2 own = {};
-    UNROLLED (int row = 0; row < 16; ++row) {
-      const u32 word = *reinterpret_cast<const u32*>(piece + swizzled(row, lane() / 4) + lane() % 4 * 4);
-      if constexpr (sizeof(T) == 2) {
-        if (real_rows >> row & 1) own.x += unpack<T>(word).x, own.y += unpack<T>(word).y;
-      }
-    }
-    Moments totals = kept;
-    totals.values[0].x += own.x, totals.values[PER_LANE - 1].x += own.y;
-    kept = totals;
   }
 
   const Params& p_;

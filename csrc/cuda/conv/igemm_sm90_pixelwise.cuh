@@ -42,6 +42,7 @@ class Pixelwise {
     biases[column] = p.bias ? widen(static_cast<const T*>(p.bias)[channel]) : 0.f;
     pair[0] = p.scale * (p.gamma ? widen(static_cast<const Table*>(p.gamma)[channel]) : 1.f);
     pair[2] = p.beta ? widen(static_cast<const Table*>(p.beta)[channel]) : 0.f;
+    if constexpr (Config::ADDS_STREAM) pair[2] += biases[column] * pair[0];  // with no norm between them
   }
 
   DEVICE Pixelwise(const PixelwiseParams& params, const u8* tables) : p_(params), tables_(tables) {}
@@ -102,6 +103,51 @@ class Pixelwise {
   float inverses_[2];
 };
 
+// Backward: multiplies sums by the activation's slope at the values that the piece holds, whose place the products
+// take.
+template <class Config>
+struct PieceSlope {
+  using T = typename Config::T;
+
+  // `affines` has a scale and a shift for each channel. No load comes after a store, which it would have to wait for.
+  static DEVICE void stage(const PixelwiseParams& p, u8* piece, const float* sums, const u8* affines, int width,
+                           bool zero) {
+    const u32 lane = threadIdx.x % 32;
+    const auto row = [&](int j) { return shared_address(piece) + swizzled(lane % 16, 2 * j + lane / 16); };
+    const auto sloped = [&](float sum, float z) {
+      return gradient_from_input(Config::PIXEL_ACTIVATION, zero ? 0.f : sum, z, p.a, p.b);
+    };
+    u32 pairs[4][4];
+    UNROLLED (int j = 0; j < 4; ++j)
+      if (16 * j < width) load_matrices(pairs[j], row(j));
+    UNROLLED (int i = 0; i < 16; ++i) {
+      if (4 * i >= width) continue;
+      const float4 affine = reinterpret_cast<const float4*>(affines)[i / 2 * 4 + lane % 4];
+      const float2 raw = unpack<T>(pairs[i / 4][i % 4]);
+      pairs[i / 4][i % 4] = pack<T>(sloped(sums[2 * i], fmaf(raw.x, affine.x, affine.y)),
+                                    sloped(sums[2 * i + 1], fmaf(raw.y, affine.z, affine.w)));
+    }
+    UNROLLED (int j = 0; j < 4; ++j)
+      if (16 * j < width) store_matrices(row(j), pairs[j]);
+  }
+
+  // Each lane adds up two channels down the staged piece, over the rows that have a bit in `real_rows`.
+  static DEVICE void add(const u8* piece, Packet<float2, 2>& totals, u32 real_rows) {
+    const u32 lane = threadIdx.x % 32;
+    u32 words[16];
+    Packet<float2, 2> total = totals;
+    UNROLLED (int row = 0; row < 16; ++row)
+      words[row] = *reinterpret_cast<const u32*>(piece + swizzled(row, lane / 4) + lane % 4 * 4);
+    if (real_rows != 0xffff) {
+      UNROLLED (int row = 0; row < 16; ++row) words[row] &= -(real_rows >> row & 1);
+    }
+    float2 own = {};
+    UNROLLED (int row = 0; row < 16; ++row) own.x += unpack<T>(words[row]).x, own.y += unpack<T>(words[row]).y;
+    total.values[0].x += own.x, total.values[1].x += own.y;
+    totals = total;
+  }
+};
+
 // A lane's four vectors of a piece, which are the same 8 channels of four pixels.
 template <class Config, int Columns>
 class PieceStream {
@@ -115,23 +161,27 @@ class PieceStream {
   }
 
   DEVICE void load(const PixelwiseParams& p, int i, i64 offset, bool real) {
-    residuals_[i] = static_cast<const Residual*>(p.residual)[real ? offset / 8 : 0];
+    residuals_[i] = static_cast<const Residual*>(p.residual)[real ? u64(offset) / 8 : 0];
     if constexpr (Config::STREAM_FACTORS)
       factors_[i] = widen(static_cast<const typename Config::FinishedT*>(p.factors)[real ? sample(p, offset) : 0]);
   }
 
-  // `column` is the first of the vector's in the tile, and `tables` are those of `Pixelwise`.
-  DEVICE void store(const PixelwiseParams& p, int i, i64 offset, Vector<T, 8> v, const u8* tables, int column) const {
+  // Those of `Pixelwise`, for the channels from `column` of the tile.
+  DEVICE void read_tables(const u8* tables, int column) {
+    UNROLLED (int c = 0; c < 4; ++c) tables_[c] = reinterpret_cast<const float4*>(tables + 4 * Columns)[column / 2 + c];
+  }
+
+  DEVICE void store(const PixelwiseParams& p, int i, i64 offset, bool real, Vector<T, 8> v) const {
     float out[8];
-    UNROLLED (int c = 0; c < 8; c += 2) {
-      const float2 bias = reinterpret_cast<const float2*>(tables)[(column + c) / 2];
-      const float4 own = reinterpret_cast<const float4*>(tables + 4 * Columns)[(column + c) / 2];
-      out[c] = (v[c] + bias.x) * own.x + own.z, out[c + 1] = (v[c + 1] + bias.y) * own.y + own.w;
+    UNROLLED (int c = 0; c < 8; ++c) {
+      const float4 own = tables_[c / 2];
+      const float scaled = c % 2 ? v[c] * own.y + own.w : v[c] * own.x + own.z;
+      out[c] = (Config::STREAM_FACTORS ? scaled * factors_[i] : scaled) + residuals_[i][c];
     }
-    UNROLLED (int c = 0; c < 8; ++c)
-      out[c] = (Config::STREAM_FACTORS ? out[c] * factors_[i] : out[c]) + residuals_[i][c];
-    static_cast<Finished*>(p.finished)[offset / 8] = Finished::rounded(out);
-    if constexpr (Config::WRITES_NARROW) static_cast<Vector<T, 8>*>(p.narrow)[offset / 8] = Vector<T, 8>::rounded(out);
+    if (!real) return;
+    static_cast<Finished*>(p.finished)[u64(offset) / 8] = Finished::rounded(out);
+    if constexpr (Config::WRITES_NARROW)
+      static_cast<Vector<T, 8>*>(p.narrow)[u64(offset) / 8] = Vector<T, 8>::rounded(out);
   }
 
  private:
@@ -141,6 +191,7 @@ class PieceStream {
 
   Residual residuals_[4];
   float factors_[4];
+  float4 tables_[4];
 };
 
 }  // namespace convfind

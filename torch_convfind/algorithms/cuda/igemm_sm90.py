@@ -337,8 +337,9 @@ def _output_params(tiling: _Tiling, empty: list[Phase]) -> Params:
     problem, view = tiling.problem, tiling.problem.output_view
     strides = as_volume(problem.geometry.stride, 1) if problem.direction == "bwd_data" else (1, 1, 1)
     bits = sum(1 << (d * strides[1] + h) * strides[2] + w for d, h, w in (as_volume(p.start, 0) for p in empty))
+    first = hopper.pixels_map(problem, problem.output, 16)
     return {
-        "map": hopper.pixels_map(problem, problem.output, 16),
+        "maps": (first, replace(first, address=Address("finished"))) if pixelwise.stages_twice(problem) else (first,),
         "values": Address(problem.output),
         "partials": Address(reduce.PARTIALS) if tiling.split else None,
         "empty_phases": Int64(struct.unpack("q", struct.pack("Q", bits))[0]),
