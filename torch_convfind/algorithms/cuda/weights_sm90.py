@@ -97,7 +97,9 @@ class WeightTiles:
         x, w, y = self.problem.views.values()
         read = least(x.numel, y.numel // y.shape[1] * math.prod(w.shape[1:]))  # a stride may skip pixels
         memory_us = self.problem.dtype.itemsize * (read + w.numel + y.numel) / hopper.MEMORY_BYTES_PER_US
-        return hopper.overlapped(steps * step_us, memory_us) + finish
+        # A thread stores a whole tile's values a few bytes at a time, which takes longer than a short sum.
+        stored = 0 if self.is_split else ceil_div(self.tiles, self.device.processors) * self.row_blocks * self.columns
+        return hopper.overlapped(steps * step_us, memory_us, stored / 50) + finish
 
     @property
     def constants(self) -> Constants:
