@@ -53,6 +53,7 @@ from .steps import (
 
 _LEAST_LEAK = 1 / 128  # a smaller one would push ordinary values among fp16's subnormal numbers
 _WIDEST_TILE = 256
+_MOST_STREAM_TERMS = 2048  # a longer sum wants tiles that leave no registers for a layer scale's residual
 Needs: TypeAlias = Literal["record", "kernel"]
 """Of a proposed problem: that Find has or will have a record of it, or that one of our kernels serves it."""
 
@@ -338,14 +339,14 @@ def pixel_norm(pair: Pair) -> Proposal | None:
 
 def layer_scale(pair: Pair) -> Proposal | None:
     """ConvNeXt's layer scale, drop-path and residual join the convolution, in whichever types autocast gives them."""
-    reader, work = pair.reader, pair.reader.work
-    if not (_may_finish_pixels(pair, "fwd") and isinstance(work, PixelPass) and not work.border):
+    reader, work, problem = pair.reader, pair.reader.work, pair.convolution("fwd")
+    if not (problem and _may_finish_pixels(pair, "fwd") and isinstance(work, PixelPass) and not work.border):
         return None
     tail, given = work.tail, {name: value for name, value in reader.inputs.items() if name != "x"}
     types = tail.table_dtype, tail.residual_dtype, tail.out_dtype
     if not (tail.is_linear and "residual" in given and set(types) <= {tail.dtype, torch.float32}):
         return None
-    if given["residual"] is pair.value:
+    if given["residual"] is pair.value or problem.reduction_length > _MOST_STREAM_TERMS:
         return None
     fp32, *wide = (dtype is torch.float32 for dtype in types)
     stream, tables = Stream("factors" in given, wide[0], wide[1], work.narrow), [n for n in PIXEL_TABLES if n in given]

@@ -257,6 +257,8 @@ class _Tiling:
         store = stored_bytes / (20e3 if problem.epilogue else 45e3)
         if problem.is_pixelwise:  # a warpgroup's arithmetic sets the pace, and a half-empty piece costs nearly a whole
             store = 0.3 + self.row_blocks * (self.tile_n + 64 * self.pieces) * pixelwise.column_us(problem)
+            if "pixel_residual" in problem.inputs and not self.pingpong:  # they wait for memory, and all at once
+                store *= self.consumers
         rounds = ceil_div(self.blocks * self.shares * self.samples, self.device.processors)
         tiles = ceil_div(self.tiles, self.blocks)
         block = tiles * max(multiply, (multiply + store) / 2) + store if self.pingpong else tiles * (multiply + store)
