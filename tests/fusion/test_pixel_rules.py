@@ -11,8 +11,10 @@ from timm.models.convnext import ConvNeXtBlock
 from torch import nn
 
 import torch_convfind as cf
-from torch_convfind.capture import layouts
+from torch_convfind.capture import layouts, marks
 from torch_convfind.graph import hardware
+from torch_convfind.graph.fp8 import in_fp8
+from torch_convfind.quantizing import gains
 
 from ..harness import HAS_GPU
 from ..sizes import audit
@@ -95,6 +97,24 @@ def test_a_video_block_reads_its_cache_in_place(hopper):
     assert steps_with(fused, "pass ") == ["silu"]
     assert all(row.fused for row in cf.fusions(fused))
     assert not steps_with(fused, "copy 1x72")
+
+
+@torch.no_grad()
+def test_in_fp8_one_pass_joins_and_converts_the_frames_and_the_norm_stays_fused(hopper):
+    stock, fused = twins(WanResidualBlock(80, 80).to(hopper, torch.bfloat16).eval())
+    x = images(stock, 1, 80, 2, 2, 3)
+    cache = [x.contiguous(memory_format=torch.channels_last_3d)] * 2
+    fused(x, cache.copy(), [0])
+    found = [site for own in gains.sites(fused).values() for site in own]
+    assert [(site.problem.frames.earlier, in_fp8(site.step).frames, site.share_of_a_pass) for site in found] == [
+        (2, None, 1)
+    ] * 2
+    for conv in (fused.conv1, fused.conv2):
+        marks.mark(conv, 2**-4)
+    ours, theirs = (block(x, cache.copy(), [0]) - x for block in (cf.fuse(fused), stock))
+    assert (ours - theirs).norm() < 0.08 * theirs.norm()
+    assert steps_with(fused, "+bias +then(normalize,silu)") + steps_with(fused, "fp8 to bf16") == ["igemm_sm90"] * 3
+    assert steps_with(fused, "pass ") == ["silu", "to_fp8", "to_fp8"]
 
 
 @pytest.mark.gpu

@@ -192,7 +192,7 @@ class Problem:
 
     @property
     def _is_16_bit_on_gpu(self) -> bool:
-        return self.device == "cuda" and self.dtype.itemsize == 2 and self.aligned and not self.fp8
+        return self.device == "cuda" and self.dtype.itemsize == 2 and self.aligned
 
     def _validate_pixelwise(self) -> None:
         view = self.output_view
@@ -203,14 +203,14 @@ class Problem:
             )
         if view.shape[1] > MOST_PIXEL_CHANNELS or view.numel // view.shape[1] > 1 << 30:
             raise ValueError(f"{' and '.join(PIXELWISE)} take up to {MOST_PIXEL_CHANNELS} channels and 2^30 pixels")
-        if self.has("activation_gradient") and len(self.epilogue) > 1:
-            raise ValueError("activation_gradient goes with no other operation")
+        if self.has("activation_gradient") and (self.fp8 or len(self.epilogue) > 1):
+            raise ValueError("activation_gradient goes with no FP8, and no other operation")
 
     def _validate_frames(self, frames: Frames) -> None:
         g = self.geometry
         if not (self._is_16_bit_on_gpu and self.direction == "fwd" and self.rank == 3) or g.transposed or g.padding[0]:
             raise ValueError("frames need a 16-bit, aligned 3-D forward problem on a GPU, with no padding along depth")
-        if self.is_relay or self.has("quantize") or not self.x.is_channels_last or self.x.shape[1] % 8:
+        if self.is_relay or self.fp8 or self.has("quantize") or not self.x.is_channels_last or self.x.shape[1] % 8:
             raise ValueError("frames need a channels-last input with a multiple of 8 channels, and no mask or FP8")
         if min(frames) < 0 or bool(frames.zeros or frames.earlier) == frames.are_copies:
             raise ValueError("frames are either zeros and earlier ones, or copies of the edges")

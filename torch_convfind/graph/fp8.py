@@ -38,12 +38,12 @@ def declines(problem: Problem, target: Device) -> str | None:
 
 
 def in_fp8(step: Step) -> Problem:
-    """The problem of a convolution that `declines` lets pass."""
+    """The problem of a convolution that `declines` lets pass. The pass that converts its frames also joins them."""
     assert isinstance(step.work, Convolve)
     problem = step.work.problem
     x, w = View.dense(problem.x.shape, channels_last=True), fp8_weight(problem.w.shape, problem.outputs_axis)
     aligned = all(value.aligned for name, value in step.inputs.items() if name not in ("x", "w"))
-    return replace(problem, x=x, w=w, aligned=aligned, fp8=True)
+    return replace(problem, x=x, w=w, aligned=aligned, fp8=True, frames=None)
 
 
 def with_fp8_residual(problem: Problem) -> Problem | None:

@@ -405,7 +405,7 @@ RULES: list[Rule] = [
     *(frames, epilogue, statistics, residual_gradient, gradient_sums, group_sums, gate, prologue),
     *(activation, activation_gradient, pixel_norm, layer_scale, strided_shortcut),
 ]
-_ONLY_IN_16_BITS = (frames, pixel_norm, layer_scale)  # with FP8, the passes that they remove would write it
+_ONLY_IN_16_BITS = (frames, pixel_norm, layer_scale)  # the passes that they remove can write a layer's image in FP8
 
 
 def _undoes_leak(step: Step | None, before: Value, after: Value, slope: float) -> Step | None:
@@ -466,15 +466,16 @@ def fuse(
 ) -> list[Step]:
     """The steps after every rule. `accepts` says whether a problem has what its proposal needs."""
     editor = _Editor(steps)
-    has_fp8 = any(isinstance(step.work, Convolve) and step.work.expected_scale for step in steps)
-    rules = [rule for rule in RULES if not (has_fp8 and rule in _ONLY_IN_16_BITS)]
-    for rule, first in itertools.product(rules, range(len(steps))):
+    in_fp8 = {step.inputs["x"] for step in steps if isinstance(step.work, Convolve) and step.work.expected_scale}
+    for rule, first in itertools.product(RULES, range(len(steps))):
         maker = editor.steps[first]
         value = next(iter(maker.outputs.values()), None) if maker else None
         if not (maker and value and (readers := editor.readers[value])):
             continue
         reader = editor.steps[second := min(readers)]
         assert reader is not None
+        if rule in _ONLY_IN_16_BITS and (value if rule is frames else reader.outputs.get("out")) in in_fp8:
+            continue
         try:
             proposal = rule(Pair(maker, reader, len(readers) == 1 and value not in results, results, target))
         except ValueError:

@@ -57,7 +57,8 @@ class Site(NamedTuple):
     def share_of_a_pass(self) -> float:
         """What it costs to have its image in FP8."""
         x = self.step.inputs["x"]
-        if not self._is_made_in_fp8(x):
+        makers = [step.work for step in self.steps if x in step.outputs.values()]
+        if not self._is_made_in_fp8(x) or (self.problem.frames and isinstance(makers[0], Convolve)):
             return 1.0
         return _KEPT_SHARE * (sum(value.root is x for step in self.steps for value in step.inputs.values()) > 1)
 
