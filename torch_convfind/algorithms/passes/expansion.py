@@ -19,7 +19,7 @@ FORWARD_INPUTS = ("x", "w", "gamma", "beta", "mean", "variance", "batches", "raw
 BACKWARD_INPUTS = ("grad", "out", "x", "w", "projection", "coefficients")
 
 _MOST_CHANNELS = 128  # a warp's products must fit its registers
-_STAGES, _WARPS, _MIXING_WARPS, _COVARIANCE_LANES = 4, 4, 32, 16
+_STAGES, _WARPS, _MIXING_WARPS, _COVARIANCE_LANES = 4, 4, 16, 16
 _SPARE_COLUMNS, _ONES_BYTES = 8, 2048
 
 
