@@ -17,7 +17,7 @@ from torch_convfind.algorithms.passes.pixelnorm import Border, PixelTail
 from torch_convfind.algorithms.passes.quantize import Weight
 from torch_convfind.core import fp8
 from torch_convfind.core.device import H100
-from torch_convfind.core.epilogue import quantize
+from torch_convfind.core.epilogue import Op, Pixelwise, quantize
 from torch_convfind.core.formulas import traced
 from torch_convfind.core.plan import Call, Plan
 from torch_convfind.core.problem import Operand
@@ -44,6 +44,7 @@ from ..harness import (
 
 ONLY, BOTH = quantize(keeps=False), quantize(keeps=True)
 BATCH = 500 if HAS_GPU else 7  # so that blocks loop
+NORMED = Pixelwise(Op("silu"), "normalize", 1e-12, 9.0, ("gamma",)).op
 SKIP = "residual_scale", "residual"
 needs_fp8 = pytest.mark.skipif(not planned_for().has_fp8, reason="needs a GPU with FP8")
 
@@ -99,6 +100,7 @@ def test_any_shape_and_epilogue(solver, data):
             {"tile_n": 160, "reuse": 1, "pingpong": 0},
         ),
         ("igemm_sm90", fp8_problem((1, 272, 5, 5), (24, 272, 2, 2), epilogue=EPILOGUES[2]), {"split": 1}),
+        ("igemm_sm90", fp8_problem((2, 32, 5, 7), (96, 32, 1, 3), epilogue=("bias", NORMED)), {"tile_n": 96}),
         ("igemm_sm80", fp8_problem((2, 32, 5, 7), (24, 32, 2, 3), channels_last=False), {}),
         ("igemm_sm80", fp8_problem((2, 48, 3, 4, 5), (16, 48, 2, 1, 2), epilogue=(*EPILOGUES[4], ONLY)), {}),
     ],
@@ -109,6 +111,23 @@ def test_kernels(solver, problem, config):
         pytest.skip("needs a Hopper GPU")
     offered = [candidate.config for candidate in registry.candidates(solver, problem, planned_for())]
     verify(solver, problem, None if HAS_GPU else offered.index(first(solver, problem, **config).config))
+
+
+@pytest.mark.skipif(planned_for().arch != 90, reason="needs a Hopper GPU")
+@pytest.mark.parametrize(
+    ("activation", "factor", "expected"),
+    [("relu", 2.0**-60, 1), ("relu", 2.0**120, 2.0**-20), ("relu", 99, 2.0**-126), ("identity", 1, 2.0**-4)],
+)
+def test_an_epilogue_shows_inf_and_keeps_it_out_of_the_scale(activation, factor, expected):
+    problem = fp8_problem((1, 16, 5, 5), (48, 16, 1, 1), epilogue=("residual", activation, ONLY))
+    kernel, where = executable_of(first("igemm_sm90", problem, tile_m=64, relay=1))
+    inputs = seeded_inputs(problem, where)
+    inputs["w"].copy_(torch.zeros(()))
+    inputs["expected_scale"].fill_(expected)
+    residual = inputs["residual"].mul_(factor)
+    residual[0, 3, 0, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    wanted = fp8.quantized_image(residual.relu() if activation == "relu" else residual, inputs["expected_scale"])
+    assert_same_bits(kernel.run(*inputs.values()), wanted)
 
 
 def test_one_trace_plans_other_sizes():

@@ -141,9 +141,13 @@ DEVICE void mma<e4m3>(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32
 }
 
 // For sm_89 and later. It rounds to nearest even, keeps a NaN, and turns whatever is too large into 448.
+template <bool Relu = false>
 DEVICE u16 pack_e4m3(float low, float high) {
   u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  if constexpr (Relu)
+    asm("cvt.rn.satfinite.relu.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
 

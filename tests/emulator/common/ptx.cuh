@@ -91,9 +91,11 @@ inline float widen(e4m3 v) {
 
 // cvt.rn.satfinite: the nearest finite number, and of two the even one.
 inline float2 unpack_e4m3(u16 pair) { return {widen(e4m3{u8(pair)}), widen(e4m3{u8(pair >> 8)})}; }
-inline u16 pack_e4m3(float low, float high) {
+template <bool Relu = false>
+u16 pack_e4m3(float low, float high) {
   const auto nearest = [](float v) {
     if (v != v) return 0x7f;
+    if (Relu && v <= 0) return 0;
     u8 code = 0;
     for (int bit = 64; bit; bit /= 2) code += widen(e4m3{u8(code + bit)}) <= fabs(v) ? bit : 0;
     const float middle = (widen(e4m3{code}) + widen(e4m3{u8(code + 1)})) / 2;

@@ -194,7 +194,7 @@ class _Tiling:
         if self.only_fp8:
             chunks, item = 1 + (self.tile_n > 128), 1 if self.problem.has("residual_scale") else 2
             residual = self.problem.has("residual") * self.row_blocks * (self.tile_n * item + 16 * chunks)
-            return filters + 16 * warps * (self.tile_n // chunks + 16 + residual) + 8 * self.tile_n
+            return filters + 16 * warps * (self.tile_n // chunks + 16 + residual) + 16 * self.tile_n
         a_column = 8 * self.has_affine + 12 * (self.problem.has("norm_gradient") or self.problem.has("sample_sums"))
         a_column += 8 * warps * epilogue.sums_channels(self.problem) + pixelwise.column_bytes(self.problem)
         return filters + warps * buffers * _PIECE_BYTES + self.pieces * hopper.run_of(self.problem) * a_column
