@@ -185,14 +185,16 @@ void wgmma(float (&d)[Count], u64 a, u64 b, bool accumulate) {
     const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
     if (!m.numbers[0]) std::memset(d, 0, 4 * Count);
     if constexpr (is_same<T, e4m3>) return multiply_e4m3(d, Count, m.words[0], m.words[1], row);
+    float own[Count] = {};  // the tensor cores add an instruction's products before they round
     for (int k = 0; k < 32 / sizeof(T); ++k) {
       const float upper = operand_element<T, TransposeA>(m.words[0], row, k),
                   lower = operand_element<T, TransposeA>(m.words[0], row + 8, k);
       for (int i = 0; i < Count / 2; ++i) {
         const float value = operand_element<T, TransposeB>(m.words[1], i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
-        d[i / 2 * 4 + i % 2] += upper * value, d[i / 2 * 4 + 2 + i % 2] += lower * value;
+        own[i / 2 * 4 + i % 2] += upper * value, own[i / 2 * 4 + 2 + i % 2] += lower * value;
       }
     }
+    for (int i = 0; i < Count; ++i) d[i] += own[i];
   };
   emulator::defer(emulator::WGMMAS, {multiply, d, {a, b}, {accumulate}});
 }
