@@ -15,6 +15,7 @@ from ..core.device import Device
 from ..core.plan import Plan
 from ..core.problem import Problem
 from ..core.solver import Config, Solver
+from ..core.symbols import remembered
 from ..runtime import compiler, files, source
 from ..runtime.executable import Executable
 from .adapters import unfused
@@ -167,11 +168,19 @@ class Candidate:
         return Executable(self.plan, list(problem.inputs), problem.outputs, where, label, temporary=temporary)
 
 
+@remembered(256)
+def _tuned_configs(solver: Solver, problem: Problem, device: Device) -> tuple[Config, ...]:
+    """Ordering them takes milliseconds, and one Find asks a dozen times."""
+    return tuple(for_problem(solver, problem).configs(problem, device))
+
+
 def candidates(name: str, problem: Problem, device: Device, everything: bool = True) -> Iterator[Candidate]:
     """A solver's candidates, best guess first: none if it declines, and its shortlist unless `everything`."""
     if declines(name, problem, device) is None:
         solver = for_problem(_solvers[name], problem)
-        for config in itertools.islice(solver.configs(problem, device), None if everything else solver.shortlist):
+        is_tuned = _as_given(name) in TUNED
+        configs = _tuned_configs(_solvers[name], problem, device) if is_tuned else solver.configs(problem, device)
+        for config in itertools.islice(configs, None if everything else solver.shortlist):
             yield Candidate(solver, dict(config), problem, device)
 
 

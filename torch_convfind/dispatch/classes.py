@@ -169,6 +169,11 @@ def _stands_for_others(candidate: Candidate) -> bool:
     return Check(candidate).class_has_passed and not choosing.is_baked(candidate)
 
 
+def _may_vary_soon(problem: Problem, policy: Policy) -> bool:
+    """A fused model, whose calls alone are charged for Python, takes seconds to capture a second image size anyway."""
+    return problem.rank == 1 or not (policy.python_us and is_first(problem))
+
+
 def offer(problem: Problem, where: torch.device, scope: Scope, settings: Hashable, calls: int) -> Offer:
     """The choice of the problem's class. If that has none yet, the problem's own, which may then found one."""
     policy, session, tuning = scope.policy, scope.session, scope.policy.tuning
@@ -185,7 +190,7 @@ def offer(problem: Problem, where: torch.device, scope: Scope, settings: Hashabl
     candidate, terms = choosing.decide(problem, where, scope, calls, is_first(problem))
     is_usual = not (choosing.is_deterministic() or choosing.is_capturing(where))
     if is_usual and terms.verdict.source == "found" and searches and not policy.selections:
-        if lent := choosing.for_other_sizes(problem, where, scope):
+        if _may_vary_soon(problem, policy) and (lent := choosing.for_other_sizes(problem, where, scope)):
             formula_for(lent, where, policy)
     elif (
         is_usual
