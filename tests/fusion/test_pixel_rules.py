@@ -126,6 +126,30 @@ def test_short_chunks_keep_the_cache_whole(hopper, lengths):
     assert not steps_with(fused, "copy 1x72")
 
 
+class Keeping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv3d(8, 72, (3, 1, 1))
+
+    def forward(self, x, cache):
+        listed, returned, stored, both = (x[:, :, -2:].clone() for _ in range(4))
+        y = self.conv(torch.cat([cache[0], x], 2))
+        cache[:], self.stored = (listed, both), stored
+        return y, returned, both.to(x.dtype)
+
+
+@torch.no_grad()
+def test_only_what_goes_to_the_list_alone_is_channels_last(hopper):
+    results = []
+    for model in twins(Keeping().to(hopper, torch.bfloat16)):
+        cache = [images(model, 1, 8, 2, 3, 4), None]
+        results.append((*model(images(model, 1, 8, 3, 3, 4), cache)[1:], model.stored, *cache))
+    (*stock, stock_listed, stock_both), (*ours, listed, both) = results
+    torch.testing.assert_close((ours, both), (stock, stock_both), check_stride=True)
+    assert torch.equal(listed, stock_listed)
+    assert (listed.stride(1), stock_listed.is_contiguous()) == (1, True)
+
+
 class Replicating(nn.Module):
     def __init__(self):
         super().__init__()

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.tensor import TensorVariable
 
 from ..ops import tracers
 from . import aliases
 from .calls import Named, changed_in_place, example, name_of, storages
 
-_HANDLE = "convfind_handle"
+_HANDLE, _CACHED = "convfind_handle", "convfind_cached"
 
 
 class Slot(NamedTuple):
@@ -50,17 +51,48 @@ def _may_save(graph: fx.Graph) -> bool:
     return any(getattr(example(node), "requires_grad", 0) and not storages(node) & given for node in graph.nodes)
 
 
+def _changed_lists(output: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
+    effects, given = output.side_effects, dict[int | str, Any]([*enumerate(args), *kwargs.items()])
+    return {
+        key: one
+        for key, one in given.items()
+        if type(one) is list and one in effects and effects.is_modified(effects[one])
+    }
+
+
+def _nodes(variables: Any) -> list[fx.Node]:
+    found = list[Any]()
+    VariableTracker.visit(found.append, variables)
+    return [one.proxy.node for one in found if type(one) is TensorVariable]
+
+
+def mark_cached(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """While Dynamo hands over the graph, notes the values that the call only stores in a list that it was given."""
+    output = tracers.current_graph()
+    effects = output.side_effects
+    lists = [effects[one] for one in _changed_lists(output, args, kwargs).values()]
+    if not lists or len(output.root_tx.stack) != 1:
+        return
+    changed = (one for one in effects.id_to_variable.values() if effects.is_modified(one))
+    others = [one for one in changed if type(one) is not TensorVariable and all(one is not own for own in lists)]
+    attributes = [list(one.values()) for one in effects.store_attr_mutations.values()]
+    shown = storages(_nodes([list(output.root_tx.stack), others, attributes]))
+    for node in _nodes(lists):
+        if not storages(node) & shown:
+            node.meta[_CACHED] = True
+
+
+def is_cached(node: fx.Node) -> bool:
+    """Whether nothing but such a list gets it."""
+    return _CACHED in node.meta and [user.op for user in node.users] == ["output"]
+
+
 def free_early(
     module: fx.GraphModule, inputs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Slot]:
     """While Dynamo hands over the graph, with its real `inputs`. Returns the slots that are to hold handles."""
     graph, output = module.graph, tracers.current_graph()
-    effects, given = output.side_effects, dict[int | str, Any]([*enumerate(args), *kwargs.items()])
-    lists = {
-        key: one
-        for key, one in given.items()
-        if type(one) is list and one in effects and effects.is_modified(effects[one])
-    }
+    lists = _changed_lists(output, args, kwargs)
     if not lists or len(output.root_tx.stack) != 1 or _may_save(graph):
         return []
     slots = {id(item): Slot(key, place) for key, one in lists.items() for place, item in enumerate(one)}

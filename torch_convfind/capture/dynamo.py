@@ -113,6 +113,7 @@ class Capture:
                 self._names.add(getattr(node.target, "__name__", str(node.target)))
         if not all(type(one) in (Tensor, nn.Parameter) for one in inputs if isinstance(one, Tensor)):
             raise Refused("it is given a subclass of Tensor")
+        caches.mark_cached(*self._given)
         self.placed = from_fx.rewrite(module, namer(self._block), Region)
         switches = any(node.op == "call_function" and example(node) is None for node in module.graph.nodes)
         self._slots = caches.free_early(module, inputs, *self._given)

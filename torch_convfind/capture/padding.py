@@ -15,7 +15,7 @@ from ..graph import hardware
 from ..graph.operators import Conv
 from ..graph.pixels import Extend, PixelNorm
 from ..graph.rules import reads_frames
-from . import aliases, idioms, layouts, strides
+from . import aliases, caches, idioms, layouts, strides
 from .calls import CONVOLUTIONS, arguments, example, name_of, recognise
 from .frames import ALL, FIRST, LAST, extend, frames_of, parts_in_depth
 
@@ -163,12 +163,8 @@ def _cache_from_result(node: fx.Node, op: Extend) -> None:
         aliases.prune([source])
 
 
-def _is_only_returned(node: fx.Node) -> bool:
-    return [user.op for user in node.users] == ["output"]
-
-
 def _return_channels_last(node: fx.Node, source: fx.Node, copy: bool) -> None:
-    """The graph returns the values of `source` in place of the node's."""
+    """The list gets the values of `source` in place of the node's."""
     output, new = next(iter(node.users)), idioms.insert(node, layouts._RELAID, source, True, copy)
     with (fake := example(node)).fake_mode:
         new.meta["example_value"] = fake.new_empty_strided(*View.dense(fake.shape, channels_last=True))
@@ -180,16 +176,16 @@ def _return_channels_last(node: fx.Node, source: fx.Node, copy: bool) -> None:
 
 
 def _cache_channels_last(x: fx.Node) -> None:
-    """The last frames that a model keeps of this image are stored as the next call's kernel will read them."""
+    """The last frames that a model keeps in its list are stored as the next call's kernel will read them."""
     cuts = [user for user in x.users if (index := frames_of(user, x)) and index.stop is None]
     clones = [one for cut in cuts for one in cut.users if name_of(one) == "clone" and not one.kwargs]
     is_spare = len(clones) == 1 and isinstance(getattr(x.target, "op", None), PixelNorm) and aliases.is_private(x)
     for clone in clones:
         cut: Any = clone.args[0]
-        if _is_only_returned(clone):
+        if caches.is_cached(clone):
             is_whole = is_spare and statically_known_true(example(clone).shape[2] == example(x).shape[2])
             _return_channels_last(clone, x if is_whole else cut, copy=not is_whole)
-        for joined in [user for user in clone.users if parts_in_depth(user) and _is_only_returned(user)]:
+        for joined in [user for user in clone.users if parts_in_depth(user) and caches.is_cached(user)]:
             if len(clone.users) == 1 and aliases.is_undisturbed(clone, joined, x):
                 joined.replace_input_with(clone, cut)
                 clone.graph.erase_node(clone)
@@ -220,7 +216,6 @@ def fold(node: fx.Node) -> None:
     _fold_pad(node, call.op, call.operands)
     image: Any = node.args[0]
     if isinstance(op := getattr(image.target, "op", None), Extend):
-        if not causal:
-            _cache_from_result(image, op)
+        _cache_from_result(image, op)
         if (stack := image.meta.get("nn_module_stack")) and stack == node.meta.get("nn_module_stack"):
             image.meta["nn_module_stack"] = dict(list(stack.items())[:-1])  # not a second call of that layer
