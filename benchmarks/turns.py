@@ -120,8 +120,8 @@ def _compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """In `first_step`, it compiles both passes before it waits for its turn."""
-    return torch.compile(function, backend=_compile_then_wait, fullgraph=True, dynamic=False)
+    """In `first_step`, it compiles both passes of its first graph before it waits for its turn."""
+    return torch.compile(function, backend=_compile_then_wait, dynamic=False)
 
 
 def first_step(step: Callable[[], Any], way: str, **options: Any) -> None:
