@@ -285,6 +285,7 @@ def test_the_kernels_match_the_simulation_with_no_pass_between_them(kernels):
     assert all(part in plan for part in ("copy 3 weights to fp8", "+relu +also_fp8", "silu + to_fp8")), plan
 
 
+@pytest.mark.gpu
 @needs_fp8
 @torch.no_grad()
 def test_an_image_that_is_also_a_residual_is_written_once(kernels):

@@ -128,6 +128,7 @@ def test_a_residual_that_has_only_some_pixels(solver, stride):
 
 
 @pytest.mark.parametrize(("c", "k"), [(72, 88), (200, 72), (40, 88)])
+@pytest.mark.halved
 def test_two_blocks_share_their_loads(c, k):
     """Of dy, of x, and of x for want of a second column. The ring goes round more than once."""
     problem = half_problem((BATCH + 1, c, 9, 11), (k, c, 1, 1), direction="bwd_weights")
@@ -135,6 +136,7 @@ def test_two_blocks_share_their_loads(c, k):
 
 
 @pytest.mark.parametrize(("c", "k", "pair"), [(136, 72, {}), (72, 136, {}), (72, 72, {"pair": 1})])
+@pytest.mark.halved
 def test_split_tiles_meet_their_sums_in_any_order_of_blocks(c, k, pair, monkeypatch):
     monkeypatch.setattr(WeightTiles, "blocks", property(lambda tiles: 2 * tiles.tiles))
     problem = half_problem((2, c, 9, 11), (k, c, 1, 1), direction="bwd_weights")
