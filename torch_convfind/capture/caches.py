@@ -1,5 +1,6 @@
-"""Frees each tensor that a call replaces in a list as soon as the graph has read it, as plain Python would.
+"""The tensors that a call keeps in a list that it was given, as a video decoder keeps its last frames.
 
+Each that it replaces is freed as soon as the graph has read it, as plain Python would.
 Dynamo changes the list only after the graph has run, so a video decoder would hold all its cached frames twice. The
 list is therefore given a second handle on the tensor, which the graph empties. Whoever else has the tensor keeps it.
 """

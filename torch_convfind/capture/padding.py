@@ -13,8 +13,8 @@ from ..core.problem import Geometry
 from ..core.view import View
 from ..graph import hardware
 from ..graph.operators import Conv
+from ..graph.pixel_rules import reads_frames
 from ..graph.pixels import Extend, PixelNorm
-from ..graph.rules import reads_frames
 from . import aliases, caches, idioms, layouts, strides
 from .calls import CONVOLUTIONS, arguments, example, name_of, recognise
 from .frames import ALL, FIRST, LAST, extend, frames_of, parts_in_depth

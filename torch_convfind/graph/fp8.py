@@ -21,8 +21,8 @@ from ..core.view import View
 from ..runtime import files
 from . import fp8_check, hardware
 from .fp8_steps import QuantizeImage, QuantizeWeights, Quantizing
+from .pairs import Needs
 from .pixel_steps import PixelPass
-from .rules import Needs
 from .steps import Convolve, GroupPass, Pass, Step, Steps, Value
 
 
