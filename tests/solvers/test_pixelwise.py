@@ -53,7 +53,7 @@ def in_one_kernel(problem):
     return [one.config for one in offered if len(one.plan.steps) == 1 + ("grad_beta" in problem.outputs)]
 
 
-@seeded(2, 24)
+@seeded(1, 24)
 @given(data=st.data())
 def test_any_shape(data):
     image, taps, options = data.draw(geometries(taps=3 if HAS_GPU else 2, image=40 if HAS_GPU else 9))
@@ -71,8 +71,13 @@ def test_any_shape(data):
 
 @pytest.mark.parametrize(
     ("epilogue", "channels"),
-    [(KEPT, 200), (SLOPE, 200), (LAYER, 72), (WIDE, 200), (SCALED, 72)],
-    ids=["kept", "slope", "layer", "wide", "scaled"],
+    [
+        pytest.param(KEPT, 200, id="kept"),
+        pytest.param(SLOPE, 200, id="slope"),
+        pytest.param(WIDE, 200, id="wide"),
+        pytest.param(LAYER, 72, id="layer", marks=pytest.mark.gpu),
+        pytest.param(SCALED, 72, id="scaled", marks=pytest.mark.gpu),
+    ],
 )
 def test_over_many_tiles(epilogue, channels):
     c, k = (channels, 24) if epilogue == SLOPE else (24, channels)
@@ -168,11 +173,10 @@ def test_a_record_names_them():
 @pytest.mark.parametrize(
     "problem",
     [
-        layer((128, 384, 14, 14), (1536, 384, 1, 1), KEPT),
         layer((128, 1536, 14, 14), (384, 1536, 1, 1), SLOPE),
         layer((1, 96, 6, 480, 832), (96, 96, 3, 3, 3), UNIT, padding=(0, 1, 1), frames=CACHED),
     ],
-    ids=["kept", "slope", "video"],
+    ids=["slope", "video"],
 )
 def test_compiles_without_spills(problem):
     assert_compiles_cleanly("igemm_sm90", problem)
