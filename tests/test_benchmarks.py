@@ -9,7 +9,7 @@ import torch
 
 import benchmarks
 import torch_convfind as cf
-from benchmarks import averages, chart, fallback, layers, models, suite
+from benchmarks import averages, chart, fallback, layers, models, reported, suite
 
 
 @pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(benchmarks.__path__)])
@@ -59,3 +59,9 @@ def test_the_fallback_is_another_solver_of_ours(fresh):
     row = fallback.measure(cf.Problem.create((2, 8, 6, 6), (8, 8, 3, 3), device="cpu"), torch.device("cpu"))
     assert len({"aten", row["winner"], row["next"]}) == 3
     assert min(row["winner_us"], row["next_us"]) > 0
+
+
+def test_a_reported_layer_is_timed_beside_stock(fresh):
+    row = reported.measure(cf.Problem.create((2, 8, 6, 6), (8, 8, 3, 3), device="cpu"), torch.device("cpu"))
+    assert row["choice"].split()[0] in cf.solvers()
+    assert min(row["stock_us"], row["choice_us"]) > 0

@@ -10,6 +10,7 @@ from torch import nn
 
 import torch_convfind as cf
 from torch_convfind.capture import layouts, upsampling
+from torch_convfind.runtime.source import translation_unit
 
 from ..fusion.compare import assert_agree, image, operators_run, twins
 from ..fusion.test_random_blocks import random_block, visible
@@ -109,12 +110,25 @@ def test_on_an_h100_formulas_launch_exactly_what_planning_would(monkeypatch):
     assert min(compared[kind] for kind in ("routines", "passes", "convolutions")) >= 20, compared
 
 
+def test_without_stock_a_new_size_compiles_no_depthwise_kernel_of_its_own(monkeypatch):
+    audit.pretend_h100(monkeypatch)
+    model, sources = cf.fuse(Mixed(64)), []
+    monkeypatch.setattr(audit.IdleGpu, "function", lambda _, launch: sources.append(translation_unit(launch)) or 1)
+    for widths in ((49, 53, 57, 61), (51, 55, 59)):
+        known = set(sources)
+        for width in widths:
+            with torch.autocast("cpu", torch.bfloat16), torch.no_grad(), only_ours("fwd"):
+                model(torch.zeros(4, 64, 60, width))
+    assert any("DepthwiseRows" in text for text in known)
+    assert set(sources) == known
+
+
 @pytest.mark.gpu
 def test_tensor_maps_are_bound_by_formula_too(work):
-    stock, fused = twins(Mixed(64).cuda())
-    for lap in range(2):
+    stock, fused = twins(nn.Sequential(nn.Conv2d(64, 64, 3, 2, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU()).cuda())
+    for first in (49, 51):
         work.clear()
-        for height in range(49 + 2 * lap, 64, 4):
+        for height in range(first, 64, 4):
             x = torch.randn(4, 64, height, 60, device="cuda").contiguous(memory_format=torch.channels_last)
             with torch.autocast("cuda", torch.bfloat16), torch.no_grad(), only_ours("fwd"):
                 ours, theirs = fused(x), stock(x)

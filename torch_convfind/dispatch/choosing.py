@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..algorithms import registry
+from ..algorithms.cuda.any_size import ANY_SIZE
 from ..algorithms.registry import Candidate
 from ..core.bounded import BoundedDict
 from ..core.device import Device
@@ -145,7 +146,7 @@ class _Picking:
 
 
 def _untimed(
-    problem: Problem, where: torch.device, policy: Policy, session: Session | None
+    problem: Problem, where: torch.device, policy: Policy, session: Session | None, for_any_size: bool = False
 ) -> tuple[Candidate, Verdict]:
     """The first right candidate in a fixed order: stock first, or under deterministic flags those preferred to it."""
     device, is_fixed = describe_device(where), is_deterministic()
@@ -154,7 +155,7 @@ def _untimed(
     for name in dict.fromkeys([*first, *registry.solvers()]):
         candidates, declined = entrants(problem, device, policy, [name])
         reasons |= {result.solver: result.reason or "" for result in declined}
-        for candidate in candidates:
+        for candidate in sorted(candidates, key=lambda one: for_any_size and ANY_SIZE not in one.config):
             if name == STOCK:
                 return candidate, Verdict(name, candidate.config, "stock")
             # Under deterministic flags the check decides, and not a record. Only what cannot be checked is spared it.
@@ -202,5 +203,6 @@ def decide(problem: Problem, where: torch.device, scope: Scope, calls: int, is_f
         picking.is_stopgap = not (recurs or session.options.force) and searching.is_tuned_alike(problem, device, policy)
         interim = not (picking.is_stopgap or searching.search_or_postpone(problem, where, policy, session))
     found = picking.first_ready(proposals(problem, device, policy))
-    candidate, verdict = found or _untimed(problem, where, policy, session)
+    candidate, verdict = found or _untimed(problem, where, policy, session, not picking.is_special)
+    picking.is_stopgap |= not (found or picking.is_special) and ANY_SIZE in candidate.config
     return candidate, Terms(verdict, interim, picking.is_pending, picking.is_stopgap)
