@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -21,9 +22,10 @@ _LEAST_LAYERS = 3
 _MOST_ELEMENTS = 1 << 24  # of the weights and results that are copied
 
 
-def _together(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor]:
+def _together(x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> list[Tensor]:
     y = torch._C._nn.linear(x, torch.cat(weights), torch.cat(biases) if biases else None)
-    return list(torch.split_with_sizes_copy(y, [len(weight) for weight in weights], -1))
+    # Torch's annotations have only the form with `out`, which returns nothing.
+    return list(cast(Any, torch).split_with_sizes_copy(y, [len(weight) for weight in weights], -1))
 
 
 TOGETHER = Named("linear_layers", _together, pure=True)
@@ -54,13 +56,13 @@ def _only_imitates(node: fx.Node) -> bool:
 
 def _kind(node: fx.Node, heads: dict[fx.Node, frozenset[fx.Node]]) -> Hashable | None:
     """Layers of one kind can share an autograd node: no backward reaches one without the others."""
-    x, *parameters = operands = [one for one in node.args if one is not None]
+    x, *parameters = operands = [one for one in list[Any](node.args) if one is not None]
     if node.kwargs or not all(isinstance(one, fx.Node) for one in operands):
         return None
     if not (pays(example(x)) and example(node).is_contiguous()) or (_learns(node) and not heads[node]):
         return None
     fakes = list(map(example, parameters))
-    if any(one.op != "placeholder" for one in parameters) or fakes[0].dim() != 2:  # type: ignore[union-attr]
+    if any(one.op != "placeholder" for one in parameters) or fakes[0].dim() != 2:
         return None
     if fakes[1:] and fakes[1].shape != fakes[0].shape[:1]:
         return None
@@ -86,7 +88,7 @@ def join(graph: fx.Graph, is_ours: Callable[[fx.Node], bool]) -> None:
             kinds.setdefault(kind, []).append(layer)
     groups = []
     for first, *others in kinds.values():
-        group, elements = [], 0
+        group, elements = list[fx.Node](), 0
         for layer in (first, *others):
             more = example(layer).numel() + example(layer.args[1]).numel()
             is_ready = all(one < first for one in layer.all_input_nodes)
