@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from .calls import Named, changed_in_place, example, name_of, storages
 
+CACHED = "convfind_cached"
 _CASTS = ("float", "half", "bfloat16", "double", "to", "type", "type_as")
 _WITHOUT_EFFECT = {
     *("add", "sub", "mul", "div", "truediv", "pow", "square", "sqrt", "rsqrt", "mean", *_CASTS),
@@ -78,6 +79,11 @@ def is_private(node: fx.Node) -> bool:
     """Whether its memory never changes, in the graph or outside."""
     is_shown = any(one.op in ("placeholder", "get_attr", "output") for a in of(node) for one in (a, *a.users))
     return not is_shown and not is_changed_later(node)
+
+
+def is_cached(node: fx.Node) -> bool:
+    """Whether nothing gets it but a list that the call was given, as `caches` has noted."""
+    return CACHED in node.meta and [user.op for user in node.users] == ["output"]
 
 
 def cast_source(node: Any) -> fx.Node | None:

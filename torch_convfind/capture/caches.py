@@ -18,7 +18,7 @@ from ..ops import tracers
 from . import aliases
 from .calls import Named, changed_in_place, example, name_of, storages
 
-_HANDLE, _CACHED = "convfind_handle", "convfind_cached"
+_HANDLE = "convfind_handle"
 
 
 class Slot(NamedTuple):
@@ -80,12 +80,7 @@ def mark_cached(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     shown = storages(_nodes([list(output.root_tx.stack), others, attributes]))
     for node in _nodes(lists):
         if not storages(node) & shown:
-            node.meta[_CACHED] = True
-
-
-def is_cached(node: fx.Node) -> bool:
-    """Whether nothing but such a list gets it."""
-    return _CACHED in node.meta and [user.op for user in node.users] == ["output"]
+            node.meta[aliases.CACHED] = True
 
 
 def free_early(

@@ -15,7 +15,7 @@ from ..graph import hardware
 from ..graph.operators import Conv
 from ..graph.pixel_rules import reads_frames
 from ..graph.pixels import Extend, PixelNorm
-from . import aliases, caches, idioms, layouts, strides
+from . import aliases, idioms, layouts, strides
 from .calls import CONVOLUTIONS, arguments, example, name_of, recognise
 from .frames import ALL, FIRST, LAST, extend, frames_of, parts_in_depth
 
@@ -182,10 +182,10 @@ def _cache_channels_last(x: fx.Node) -> None:
     is_spare = len(clones) == 1 and isinstance(getattr(x.target, "op", None), PixelNorm) and aliases.is_private(x)
     for clone in clones:
         cut: Any = clone.args[0]
-        if caches.is_cached(clone):
+        if aliases.is_cached(clone):
             is_whole = is_spare and statically_known_true(example(clone).shape[2] == example(x).shape[2])
             _return_channels_last(clone, x if is_whole else cut, copy=not is_whole)
-        for joined in [user for user in clone.users if parts_in_depth(user) and caches.is_cached(user)]:
+        for joined in [user for user in clone.users if parts_in_depth(user) and aliases.is_cached(user)]:
             if len(clone.users) == 1 and aliases.is_undisturbed(clone, joined, x):
                 joined.replace_input_with(clone, cut)
                 clone.graph.erase_node(clone)
