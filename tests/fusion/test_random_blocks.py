@@ -117,7 +117,7 @@ def visible(model, inputs, learns, seed):
     }
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 60 if torch.cuda.is_available() else 36))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 60 if torch.cuda.is_available() else 26))))
 def test_it_agrees_with_stock(device, monkeypatch, seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)

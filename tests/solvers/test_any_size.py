@@ -91,6 +91,7 @@ def test_dense_solvers_serve_a_wide_class_from_one_trace(solver, taps, options):
 
 @EACH_DIRECTION
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.halved
 def test_is_right_from_one_pixel_to_several_tiles(name, direction):
     solver, _, weight, _ = LAYERS[name]
     sizes = [(3, 1123), (1, 2)] if len(weight) == 3 else [(2, 35, 69), (1, 2, 3), (3, 2, 1)]

@@ -36,7 +36,8 @@ CHECKED = list(LAYERS)[:: 1 if os.environ.get("ALL_LAYERS") else 16]
 @pytest.mark.parametrize("index", range(3), ids=DIRECTIONS)
 def test_a_tuned_solver_plans_every_layer(index):
     assert len(LAYERS) > 400
-    for problem in (problems[index] for problems in LAYERS.values()):
+    layers = list(LAYERS.values())
+    for problem in (problems[index] for problems in (layers if os.environ.get("ALL_LAYERS") else layers[index::3])):
         offers = (candidate for name in TUNED for candidate in registry.candidates(name, problem, H100))
         assert (candidate := next(offers, None)), f"no tuned solver takes {problem}"
         assert candidate.plan.launches

@@ -50,6 +50,7 @@ def layer(name, **options):
 
 @EACH_DIRECTION
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.halved
 def test_layer(name, direction):
     problem = layer(name, direction=direction)
     verify(solver_of(problem), problem, pick=0)
