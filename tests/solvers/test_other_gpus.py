@@ -89,7 +89,6 @@ def test_every_shortlisted_config_fits_every_gpu(family):
 
 @pytest.mark.parametrize("device", GPUS, ids=lambda device: f"sm_{device.arch}")
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.halved
 def test_a_family_compiles(family, device):
     """In one direction for each GPU, taken in turn. Reductions and copies are left to the test of the passes."""
     direction = DIRECTIONS[(list(FAMILIES).index(family) + GPUS.index(device)) % 3]
