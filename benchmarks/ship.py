@@ -28,12 +28,13 @@ from . import turns
 from .planned import workload
 from .real_models import MODELS
 
-POPULAR = (*MODELS, "resnet50", "mobilenet_v2", "resnext50_32x4d")
+POPULAR = (*MODELS, "resnet50", "resnet50:eval", "mobilenet_v2", "resnext50_32x4d")
 
 
 def tune(name: str, device: str, search: bool) -> bool:
     """Inference is a bf16 model, and training both passes under bf16 autocast, as in `workloads`."""
-    module, inputs, call = workload(name)
+    module, inputs, call = workload(name.removesuffix(":eval"))
+    module.train(module.training and not name.endswith(":eval"))
     dtype = torch.float32 if module.training else torch.bfloat16
     cf.fuse(module.to(device, dtype))
     inputs = tuple(one.to(device, dtype if one.is_floating_point() else None) for one in inputs)

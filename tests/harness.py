@@ -4,6 +4,7 @@ import functools
 import os
 import re
 
+import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 from torch_convfind.algorithms import registry
 from torch_convfind.core.device import H100
 from torch_convfind.core.epilogue import Op, batch_norm
+from torch_convfind.core.plan import Call, Plan
 from torch_convfind.core.problem import Problem
 from torch_convfind.runtime import compiler, driver
 from torch_convfind.runtime.executable import Executable
-from torch_convfind.search.check import same_values, seeded_inputs, trials
+from torch_convfind.search.check import Trial, WrongResult, same_values, seeded_inputs, trials
 from torch_convfind.search.reference import reference
 
 from .emulator import EmulatedGpu
@@ -121,6 +123,14 @@ def verify(solver, problem, pick=None, seed=0):
         if where.type == "cuda" or problem.device == "cpu":
             first, second = (passes[-1].run(executable) for _ in range(2))
             assert all(map(same_values, first, second)), f"{label} gave different bits on a second run"
+
+
+def assert_check_rejects(problem, spoil):
+    """Stock's result, once `spoil(tensors)` has changed it."""
+    plan = next(registry.candidates("aten", problem, H100)).plan + Plan((Call(spoil),))
+    executable, where = load(plan, problem.inputs, problem.outputs)
+    with pytest.raises(WrongResult):
+        Trial(problem, where, exact=False).check(executable)
 
 
 def assert_samples_stay_apart(executable, problem, label):

@@ -12,7 +12,6 @@ import torch_convfind as cf
 from benchmarks import guesses as benchmark
 from benchmarks import ship, turns
 from benchmarks.real_models import Workload
-from torch_convfind.algorithms import registry
 from torch_convfind.core.device import H100, Device
 from torch_convfind.core.epilogue import Op
 from torch_convfind.core.policy import Policy, Selection, Tuning
@@ -125,18 +124,15 @@ def test_a_models_tuning_leaves_out_what_is_expected_to_lose():
 
 
 def test_near_a_shipped_record_tuning_times_its_winner_and_little_else(monkeypatch):
-    record = next(
-        record
-        for record in exchange.parse_export(json.loads((shipped.FOLDER / "h100_models.json").read_text()))
-        if record.timed[0].solver == "igemm_sm90" and record.problem.x.shape[0] == 128 and not record.problem.is_relay
-        if record.timed[0].config != next(registry.candidates("igemm_sm90", record.problem, H100)).config
-    )
-    near = resized(record.problem, pitches_of(record.problem), (120, *sizes_of(record.problem)[1:]))
-    few = entrants(near, H100, Policy(tuning=Tuning()))[0]
-    assert record.timed[0].config in [one.config for one in few]
+    records = exchange.parse_export(json.loads((shipped.FOLDER / "h100_models.json").read_text()))
+    records = [one for one in records if one.timed[0].solver == "igemm_sm90" and one.problem.x.shape[0] == 128][::20]
+    near = [resized(one.problem, pitches_of(one.problem), (120, *sizes_of(one.problem)[1:])) for one in records]
+    few = [entrants(problem, H100, Policy(tuning=Tuning()))[0] for problem in near]
+    for record, candidates in zip(records, few, strict=True):
+        assert record.timed[0].config in [one.config for one in candidates]
+        assert {"aten"} == {"aten", "direct", "im2col_gemm"} & {one.solver.name for one in candidates}
     monkeypatch.setattr(shipped, "families", lambda _: {})
-    assert few[0].solver.name == "aten" and len(few) <= len(entrants(near, H100, Policy(tuning=Tuning()))[0])
-    assert not {"direct", "im2col_gemm"} & {one.solver.name for one in few}
+    assert sum(map(len, few)) < sum(len(entrants(problem, H100, Policy(tuning=Tuning()))[0]) for problem in near)
 
 
 @pytest.mark.parametrize(

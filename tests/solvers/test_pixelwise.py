@@ -9,21 +9,18 @@ from hypothesis import strategies as st
 
 import torch_convfind as cf
 from torch_convfind.algorithms import registry
-from torch_convfind.core.device import H100
 from torch_convfind.core.epilogue import Op, Pixelwise, Stream, activation_gradient
-from torch_convfind.core.plan import Call, Plan
 from torch_convfind.core.problem import Frames
 from torch_convfind.records.description import describe_problem, parse_problem
-from torch_convfind.search.check import Trial, WrongResult
 from torch_convfind.search.samples import samples
 
 from ..harness import (
     HALVES,
     HAS_GPU,
+    assert_check_rejects,
     assert_compiles_cleanly,
     geometries,
     half_problem,
-    load,
     planned_for,
     seeded,
     verify,
@@ -128,10 +125,7 @@ def test_the_check_sees_one_wrong_value(epilogue, name):
         values[-1] += 4 if name == "grad_beta" else 0.25
 
     problem = layer((2, 24, 7, 5), (24, 24, 1, 1), epilogue)
-    plan = next(registry.candidates("aten", problem, H100)).plan + Plan((Call(spoil),))
-    executable, where = load(plan, problem.inputs, problem.outputs)
-    with pytest.raises(WrongResult):
-        Trial(problem, where, exact=False).check(executable)
+    assert_check_rejects(problem, spoil)
 
 
 @pytest.mark.parametrize(

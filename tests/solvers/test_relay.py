@@ -10,13 +10,20 @@ from hypothesis import strategies as st
 from torch_convfind.algorithms import registry
 from torch_convfind.core.device import H100
 from torch_convfind.core.epilogue import RELU, Op, batch_norm, norm_gradient
-from torch_convfind.core.plan import Call, Plan
 from torch_convfind.core.policy import Policy
 from torch_convfind.records.description import describe_problem, parse_problem
-from torch_convfind.search.check import Trial, WrongResult
 from torch_convfind.search.entrants import entrants
 
-from ..harness import HALVES, HAS_GPU, assert_compiles_cleanly, geometries, half_problem, load, seeded, verify
+from ..harness import (
+    HALVES,
+    HAS_GPU,
+    assert_check_rejects,
+    assert_compiles_cleanly,
+    geometries,
+    half_problem,
+    seeded,
+    verify,
+)
 
 SUMS = norm_gradient(Op("identity"))
 MASKED = (batch_norm(1e-5), "residual", "relu", "mask")
@@ -89,10 +96,7 @@ def test_the_check_sees_one_wrong_value(epilogue, name):
         values[-1] = values[-1] ^ 4 if name == "mask" else values[-1] * 1.01 + 0.5
 
     problem = relay_problem((2, 24, 7, 5), (24, 24, 1, 1), epilogue)
-    plan = next(registry.candidates("aten", problem, H100)).plan + Plan((Call(spoil),))
-    executable, where = load(plan, problem.inputs, problem.outputs)
-    with pytest.raises(WrongResult):
-        Trial(problem, where, exact=False).check(executable)
+    assert_check_rejects(problem, spoil)
 
 
 @pytest.mark.parametrize(
