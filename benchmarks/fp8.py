@@ -7,21 +7,21 @@ are sums of kernels' times, conversions included. `benchmarks.fp8_error` measure
 
 from __future__ import annotations
 
-import multiprocessing
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 import torchvision
 
 import torch_convfind as cf
 from torch_convfind.dispatch.reporting import table
+from torch_convfind.quantizing import gains, quantizer, trials
 from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search.entrants import current
 
-from . import layers, suite
+from . import layers, suite, turns
 from .real_models import MODELS, Workload
 from .workloads import kernel_times
 
@@ -60,17 +60,21 @@ def measure_model(name: str) -> dict[str, Any]:
     model, (x,), call = _workload(name)
     layout = torch.preserve_format if name in MODELS else torch.channels_last
     model, x = model.to("cuda", torch.bfloat16), x.to("cuda", torch.bfloat16, memory_format=layout)
-    report = cf.quantize(model, lambda model: call(model, x), min_snr=0)
+    with (
+        turns.tuning(),
+        mock.patch.object(trials.Simulation, "_run", turns.card(shared=True)(trials.Simulation._run)),
+        mock.patch.object(gains, "time_us", turns.card()(gains.time_us)),
+        mock.patch.object(quantizer, "seconds_each", turns.card()(quantizer.seconds_each)),
+    ):
+        report = cf.quantize(model, lambda model: call(model, x), min_snr=0)
     print(report, flush=True)
     step = torch.no_grad()(lambda: call(model, x))
     times = {}
     for key in ("fp8_ms", "bf16_ms"):
-        with cf.tuning():
+        turns.first_step(step, "fused")
+        with turns.card():
             step()
-        step()
-        cf.wait()
-        step()
-        times[key] = sum(kernel_times(step).values())
+            times[key] = sum(kernel_times(step).values())
         cf.fuse(cf.unpatch(model))
     return {"name": name, "layers": len(report.chosen)} | {key: round(ms, 3) for key, ms in times.items()}
 
@@ -79,6 +83,7 @@ def main() -> None:
     parser = suite.parser(__doc__, "fp8")
     parser.add_argument("--models", nargs="*", choices=NAMES, default=NAMES)
     parser.add_argument("--no-layers", action="store_true")
+    turns.add_jobs_option(parser)
     arguments = parser.parse_args()
     if not (torch.cuda.is_available() and describe_device(layers.GPU).has_fp8):
         raise SystemExit("this benchmark needs a GPU of compute capability 8.9 or later")
@@ -92,11 +97,13 @@ def main() -> None:
         print(table(("layer", "cudnn_bf16_us", "fp8_us", "choice", "speed"), lines))
         rejected = sum(len(row["rejected"]) for row in rows)
         print(f"geometric mean: {statistics.geometric_mean(speeds):.2f}x; {rejected} candidates failed the check")
-    for name in arguments.models:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # the profiler slows later launches
-            results["models"].append(row := pool.submit(measure_model, name).result())
+    for row in filter(None, turns.side_by_side(measure_model, [(name,) for name in arguments.models], arguments.jobs)):
+        results["models"].append(row)
         suite.save(arguments, "cuda", results)
-        print(f"{name}: {row['bf16_ms']} ms in bf16, {row['fp8_ms']} in FP8: {row['bf16_ms'] / row['fp8_ms']:.2f}x")
+        name, _, fp8_ms, bf16_ms = row.values()
+        print(f"{name}: {bf16_ms} ms in bf16, {fp8_ms} in FP8: {bf16_ms / fp8_ms:.2f}x")
+    if len(results["models"]) < len(arguments.models):
+        raise SystemExit("a model failed")
 
 
 if __name__ == "__main__":

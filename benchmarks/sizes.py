@@ -2,20 +2,23 @@
 
 streams  a model's mean time at batch 1 on inputs that are each of a new size, after a warm-up pass on as many others
 layer    a patched layer's first call at a new size of a tuned class
-untuned  `fuse` without `tuning()`: its first call beside a cold `torch.compile`'s, and its speed beside the tuned one
-tuning   the wall and processor time of a first tuning
+first    the first call of `fuse` without `tuning()`, beside the part of a cold `torch.compile`'s that is on one thread
+untuned  the device time of `fuse` without `tuning()`, once warm, and then tuned
+tuning   the processor time of a first tuning, and for ResNet-50, which has the machine to itself, the wall time
 memory   the host memory that many sizes add
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import os
 import random
 import resource
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,7 @@ from torch import nn
 import torch_convfind as cf
 
 from . import steps, suite, turns, workloads
+from .other_models import OTHERS
 from .real_models import MODELS
 from .steps import DEVICE
 
@@ -111,30 +115,39 @@ def first_call(name: str, is_patched: bool) -> dict[str, float]:
 
 
 def step_of(name: str, way: str) -> steps.Step:
-    torch.backends.cudnn.benchmark = True
-    if name in MODELS:
+    if name in MODELS | OTHERS:
         return workloads.make_step(name, way)[0]
     return steps.make_step(steps.Case.parse(name), 224, *((cf.fuse, None) if way == "fused" else (None, True)))
 
 
+def first_step(name: str, way: str) -> dict[str, float]:
+    """Other jobs can only lengthen ours. With any number of cores, the compiler takes as long as its main thread."""
+    step, began = step_of(name, way), time.thread_time()
+    if way == "fused":
+        with turns.card(shared=True):
+            return {"ours_s": round(seconds(step), 1)}
+    turns.first_step(step, way)
+    return {"compile_thread_s": round(time.thread_time() - began, 1)}
+
+
 def untuned(name: str) -> dict[str, float]:
+    def device_ms() -> float:
+        with turns.card():
+            step()
+            ms = sum(workloads.kernel_times(step).values())
+            torch.cuda.empty_cache()
+        return round(ms, 3)
+
     step = step_of(name, "fused")
-    with turns.alone():
-        first = seconds(step)
-        for _ in range(2):
+    with turns.card(shared=True):
+        for _ in range(3):  # a fusion is asked for once its parts are ready
+            step()
+            torch.cuda.empty_cache()
             cf.wait()
-            step()
-        before = steps.wall_ms(step, 5)
-        with cf.tuning():
-            step()
-        return {"first_call_s": round(first, 2), "share_of_tuned": round(steps.wall_ms(step, 5) / before, 3)}
-
-
-def compiling(name: str) -> dict[str, float]:
-    del os.environ["TORCHINDUCTOR_COMPILE_THREADS"]  # it has every core
-    step = step_of(name, "compiled-stock")
-    with turns.alone():
-        return {"compile_first_call_s": round(seconds(step), 2)}
+    before = device_ms()
+    turns.first_step(step, "fused")
+    after = device_ms()
+    return {"untuned_ms": before, "tuned_ms": after, "share_of_tuned": round(after / before, 3)}
 
 
 def tuning(name: str) -> dict[str, float]:
@@ -142,9 +155,11 @@ def tuning(name: str) -> dict[str, float]:
         return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
     step, before = step_of(name, "fused"), processor_seconds()
-    with turns.alone():
-        wall = seconds(cf.tuning()(step))
-    return {"wall_s": round(wall, 1), "processor_s": round(processor_seconds() - before, 1)}
+    with turns.alone() if name == RESNET else contextlib.nullcontext():
+        wall = seconds(cf.tuning()(step) if name == RESNET else lambda: turns.first_step(step, "fused"))
+    return {"processor_s": round(processor_seconds() - before, 1)} | (
+        {"wall_s": round(wall, 1)} if name == RESNET else {}
+    )
 
 
 def added_megabytes(is_fused: bool, count: int) -> dict[str, int]:
@@ -171,9 +186,10 @@ def jobs_of(part: str, arguments: argparse.Namespace) -> list[tuple[str, tuple[A
         return [(name, (stream, name, way, most[way])) for name in chosen(*STREAMS) for way in arguments.ways]
     if part == "layer":
         return [(name, (first_call, name, on)) for name in LAYERS for on in (False, True)]
+    if part == "first":
+        return [(name, (first_step, name, way)) for name in chosen(*MODELS) for way in ("fused", "compiled-stock")]
     if part == "untuned":
-        names = chosen(*MODELS, RESNET, "train:regnet_y_3_2gf:128", "train:densenet121:128")
-        return [(name, (function, name)) for name in names for function in (untuned, compiling)]
+        return [(name, (untuned, name)) for name in chosen(*MODELS, *OTHERS)]
     if part == "tuning":
         return [(name, (tuning, name)) for name in chosen("yolo11m", "hifigan", RESNET)]
     return [(f"{arguments.sizes} sizes", (added_megabytes, on, arguments.sizes)) for on in (False, True)]
@@ -181,7 +197,7 @@ def jobs_of(part: str, arguments: argparse.Namespace) -> list[tuple[str, tuple[A
 
 def main() -> None:
     parser = suite.parser(__doc__, "sizes" if DEVICE == "cuda" else "sizes_cpu")
-    parts = ["streams", "layer", "memory", *["untuned", "tuning"] * (DEVICE == "cuda")]
+    parts = ["streams", "layer", "memory", *["first", "untuned", "tuning"] * (DEVICE == "cuda")]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--models", nargs="+", help="only these")
     parser.add_argument("--most", type=int, default=200, help="inputs in a pass of a stream")
