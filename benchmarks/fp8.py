@@ -33,6 +33,7 @@ def wide_layers() -> list[suite.Layer]:
     return [one for one in dense if (one.r, one.s) == (3, 3) and min(one.c, one.k) >= 128]
 
 
+@turns.card()
 def measure_layer(layer: suite.Layer) -> dict[str, Any]:
     plain, where = layer.problem("bf16-nhwc"), layers.GPU
     ranking = cf.find(problem := replace(plain, fp8=True))

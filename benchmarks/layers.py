@@ -23,7 +23,7 @@ from torch_convfind.runtime import compiler
 from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search.entrants import current, entrants
 
-from . import averages, chart, suite
+from . import averages, chart, suite, turns
 from .stopwatch import Stopwatch
 
 GPU = torch.device("cuda", 0)
@@ -97,6 +97,7 @@ def stock_call(problem: cf.Problem) -> Callable[..., Any]:
     }[problem.direction]
 
 
+@turns.card()
 def measure(layer: suite.Layer, mode: str, direction: Direction) -> dict[str, Any]:
     problem, precision = layer.problem(mode, direction), mode.split("-")[0]
     torch.backends.cudnn.allow_tf32 = precision == "tf32"
