@@ -11,7 +11,6 @@ memory   the host memory that many sizes add
 from __future__ import annotations
 
 import argparse
-import contextlib
 import itertools
 import os
 import random
@@ -155,11 +154,12 @@ def tuning(name: str) -> dict[str, float]:
         return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
     step, before = step_of(name, "fused"), processor_seconds()
-    with turns.alone() if name == RESNET else contextlib.nullcontext():
-        wall = seconds(cf.tuning()(step) if name == RESNET else lambda: turns.first_step(step, "fused"))
-    return {"processor_s": round(processor_seconds() - before, 1)} | (
-        {"wall_s": round(wall, 1)} if name == RESNET else {}
-    )
+    if name != RESNET:
+        turns.first_step(step, "fused")
+        return {"processor_s": round(processor_seconds() - before, 1)}
+    with turns.alone(), cf.tuning():
+        wall = seconds(step)
+    return {"processor_s": round(processor_seconds() - before, 1), "wall_s": round(wall, 1)}
 
 
 def added_megabytes(is_fused: bool, count: int) -> dict[str, int]:
