@@ -57,6 +57,27 @@ def test_both_sides_of_an_image_are_free_once_either_has_changed(device, work, m
     assert work["captures"] == 2
 
 
+class Remembering(nn.Conv2d):
+    """As a detector does with its anchors."""
+
+    shape = None
+
+    def forward(self, x):
+        if self.shape != x.shape:
+            self.shape, self.ramp = x.shape, torch.arange(x.shape[2] * x.shape[3]).view(x.shape[2:])
+        return super().forward(x).relu() + self.ramp
+
+
+@pytest.mark.oldest
+def test_a_shape_that_a_module_remembers_is_free_too(work):
+    stock, fused = twins(nn.Sequential(Remembering(4, 4, 1)).double())
+    for sides in ((9, 10), (11, 12), (13, 14), (13, 15), (16, 15)):
+        assert_agree(stock, fused, image(2, 4, *sides))
+    assert work["captures"] == 2
+    assert_agree(stock, fused, image(2, 4, 16, 15))
+    assert fused[0].shape == stock[0].shape
+
+
 class Attending(nn.Module):
     """At batch 1, stock's strides after such a reshape have to be worked out again."""
 

@@ -152,7 +152,7 @@ def _tracing(history: History) -> Iterator[None]:
             utils.maybe_disable_inference_mode(),
             utils.maybe_disable_inference_mode_for_fake_prop(),
             config.patch(settings),
-            comparisons.with_text(),
+            comparisons.traced_whole(),
             # A number that an operator reads from a tensor, as `full` may, needs no name: the graph runs as it is.
             ShapeEnv().ignore_fresh_unbacked_symbols(),
             compile_context(CompileContext(convert_frame.get_compile_id(history.frame))),

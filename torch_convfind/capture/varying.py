@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 _MARK = "_dynamo_weak_dynamic_indices"  # as `maybe_mark_dynamic` sets it, for good
+
+
+def _kept_sides(block: nn.Module) -> set[str]:
+    """Patterns for Dynamo's names of the heights and widths that modules remember from their last call."""
+    attributes = (pair for module in block.modules() for pair in vars(module).items())
+    shapes = {(name, len(value)) for name, value in attributes if type(value) is torch.Size and name.isidentifier()}
+    return {rf".*\.{re.escape(name)}\[{rank - side}\]$" for name, rank in shapes for side in (1, 2) if rank > 3}
 
 
 class Varying:
@@ -33,6 +42,9 @@ class Varying:
             self._has_varied |= image != self._first_image
         channels = {one.in_channels for one in block.modules() if isinstance(one, nn.Conv1d | nn.ConvTranspose1d)}
         with contextlib.ExitStack() as stack:
+            if self._has_varied:
+                patterns = ",".join([torch.compiler.config.dynamic_sources, *_kept_sides(block)])
+                stack.enter_context(torch.compiler.config.patch(dynamic_sources=patterns))  # type: ignore[attr-defined]
             for tensor in tensors:
                 if _MARK not in vars(tensor) and (axes := self._axes(tensor, channels)):
                     vars(tensor)[_MARK] = axes
