@@ -89,8 +89,8 @@ def audit(monkeypatch):
             compared["passes"] += 1
         return load(self, sizes, defers)
 
-    def offered(self, problem, pixels, numbers):
-        found = offer(self, problem, pixels, numbers)
+    def offered(self, problem, pixels, numbers, scope):
+        found = offer(self, problem, pixels, numbers, scope)
         if found and isinstance(binding := self._formula(*numbers), Binding):
             assert not self._solver.declines(problem, self._device)
             assert self._config in self._solver.configs(problem, self._device)

@@ -1,5 +1,6 @@
 """Outside `tuning()`, stock serves until a kernel has been compiled and checked elsewhere."""
 
+import contextlib
 import os
 import threading
 
@@ -11,7 +12,9 @@ import torch_convfind as cf
 from torch_convfind.dispatch import background, choosing
 from torch_convfind.dispatch.scope import state
 from torch_convfind.graph import loading
+from torch_convfind.records.record import Result
 from torch_convfind.search import supervisor
+from torch_convfind.search.rank import Findings
 
 from ..fusion.compare import assert_agree, image, observe, reasons, twins
 from ..support import Planted, forget, plant_record
@@ -42,6 +45,24 @@ def test_stock_serves_until_another_process_has_passed_the_kernel(few, device, w
     assert [convolve(length, device=device)[0] for length in (704, 51)] == ["direct"] * 2
     assert not work["checks"]
     assert not background._queue.supervisor.has_worker
+
+
+@pytest.mark.parametrize("fault", [None, "it is wrong"])
+def test_a_class_is_planned_while_it_waits_and_serves_only_if_its_check_passes(few, work, monkeypatch, fault):
+    def run(job, timeout):
+        return Findings([Result("direct", {}, "rejected" if fault else "timed", reason=fault)])
+
+    monkeypatch.setattr(background._queue.supervisor, "run", run)
+    plant_record(problem(1000), direct=1, aten=2)
+    assert [convolve(length)[0] for length in (700, 701)] == ["aten"] * 2
+    background.cancel()
+    cf.wait()
+    work.clear()
+    assert convolve(702)[0] == "aten"
+    cf.wait()
+    with pytest.warns(match=fault) if fault else contextlib.nullcontext():
+        assert [convolve(length)[0] for length in (703, 702)] == ["aten" if fault else "direct"] * 2
+    assert work["decisions"] == bool(fault)
 
 
 def test_a_graph_capture_waits_for_what_the_warm_up_asked_for(few, monkeypatch):

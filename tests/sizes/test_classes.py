@@ -26,6 +26,7 @@ from torch_convfind.records import checks, store
 from torch_convfind.runtime.driver import describe_device
 from torch_convfind.search import samples
 
+from .. import support
 from ..harness import geometries, half_problem, seeded
 from ..support import forget, plant_record
 from . import audit
@@ -183,3 +184,26 @@ def test_a_gpu_solvers_formula_serves_the_next_size(solver, direction):
     formula = traced(classes.bound, classes.numbers_of(here), candidate, audit.IdleGpu(), Policy())
     numbers = classes.numbers_of(there)
     assert formula(*numbers) == classes.bound(numbers, candidate, audit.IdleGpu(), Policy())
+
+
+@pytest.mark.parametrize("epilogue", [(), ("bias", "sample_statistics")])
+@pytest.mark.parametrize(("solver", "channels"), [("igemm_sm90", 128), ("thin", 16)])
+def test_a_solver_offers_just_the_configs_that_it_lists(solver, channels, epilogue):
+    small, large = (half_problem((2, channels, n, n), (channels, channels, 3, 3), epilogue=epilogue) for n in (6, 200))
+    candidates = [list(registry.candidates(solver, one, H100)) for one in (small, large)]
+    for own, other in (candidates, candidates[::-1]):
+        asked = own[::5] + other[::5]
+        listed = [any(one.config == mine.config for mine in own) for one in asked]
+        assert [own[0].solver.offers(own[0].problem, H100, one.config) for one in asked] == listed
+
+
+@pytest.mark.parametrize(("our_us", "passing"), [(30, "igemm_sm90"), (300, "aten")])
+def test_a_passing_size_is_spared_cudnns_set_up_unless_ours_is_far_slower(monkeypatch, our_us, passing):
+    audit.pretend_h100(monkeypatch)
+    tuned, near = (half_problem((1, 64, n, 64), (64, 64, 3, 3)) for n in (56, 57))
+    monkeypatch.setattr(support, "describe_device", lambda _: H100)
+    plant_record(tuned, aten=10, igemm_sm90=our_us)
+    monkeypatch.setattr(choosing, "why_wrong", lambda *_: None)
+    new, recurring = (choosing.decide(near, torch.device("cpu"), state.scope, calls, False) for calls in (1, 32))
+    assert (new.terms.verdict.solver, new.terms.is_stopgap) == (passing, passing != "aten")
+    assert recurring.terms.verdict.solver == "aten"

@@ -447,7 +447,7 @@ class Problem:
         return any(op.kind in ODD_RESIDUALS for op in self.epilogue)
 
     def has(self, kind: str) -> bool:
-        return bool(self.epilogue) and find_op(self.epilogue, kind) is not None
+        return kind in [op.kind for op in self.epilogue]
 
     @property
     def flops(self) -> int:

@@ -64,6 +64,10 @@ class Solver(ABC):
         """The parameter space, best guess first. Keep batch and image size out of it, so that choices carry over."""
         return [{}]
 
+    def offers(self, problem: Problem, device: Device, config: Config) -> bool:
+        """Whether `config` is among `configs`. Override it only to say so sooner."""
+        return config in self.configs(problem, device)
+
     def least_time_us(self, problem: Problem, device: Device) -> float:
         """A time that no config can beat. Find does not run a solver that has already lost by this measure."""
         return 0.0

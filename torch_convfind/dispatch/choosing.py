@@ -45,6 +45,12 @@ class Terms(NamedTuple):
     is_stopgap: bool = False  # there is a better one to be had if this size recurs
 
 
+class Decision(NamedTuple):
+    candidate: Candidate
+    terms: Terms
+    awaited: Proposal | None = None  # what it stands in for
+
+
 def is_capturing(where: torch.device) -> bool:
     return where.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
@@ -84,6 +90,15 @@ def why_wrong(
     return result.reason
 
 
+def is_on_its_way(candidate: Candidate, undone: Check | None, where: torch.device) -> bool:
+    """Has the background check a candidate, or just compile it. False if that is not needed, or cannot be."""
+    if undone:
+        return background.check_soon(undone, where)
+    if sources := background.uncompiled(candidate.sources, candidate.device.arch):
+        background.compile_soon(sources, candidate.device.arch)
+    return bool(sources)
+
+
 @dataclass
 class _Picking:
     """One walk through the proposals for a problem."""
@@ -95,17 +110,19 @@ class _Picking:
     defers: bool = False
     is_special: bool = True  # its size is worth kernels and checks that serve no other
     for_class: bool = False
-    is_pending: bool = False
+    awaited: Proposal | None = None  # it is being made ready in the background
     is_stopgap: bool = False
 
     def first_ready(self, proposed: Iterable[Proposal]) -> tuple[Candidate, Verdict] | None:
         for proposal in proposed:
             try:
                 if self._takes(proposal):
+                    self.is_stopgap |= proposal.is_stopgap
                     return proposal.candidate, proposal.verdict
             except (torch.OutOfMemoryError, WorkerError):
                 break
-            if self.is_pending:
+            if self.awaited:
+                self.is_stopgap |= proposal.is_stopgap
                 break
         return None
 
@@ -119,24 +136,20 @@ class _Picking:
         return bool(sources) and not driver.gpu(where.index).has_room_for(sources)
 
     def _takes(self, proposal: Proposal) -> bool:
-        candidate, verdict, is_checked, has_run_here = proposal
+        candidate, verdict, is_checked, has_run_here, _ = proposal
         if verdict.solver == STOCK:
             return True
         if not is_checked and self._is_barred(candidate):
             return False
-        check, arch = None if is_checked else Check(candidate), candidate.device.arch
+        check = None if is_checked else Check(candidate)
         undone = check if check and (self.for_class or not check.is_done) else None
         defers = self.defers and verdict.source != "forced" and background.is_open(self.where, undone)
         is_frugal = verdict.source == "guessed" and not self.is_special
         if is_frugal and undone and (is_baked(candidate) if undone.has_class else defers or self.for_class):
             self.is_stopgap = True
             return False
-        if defers and undone:
-            self.is_pending = background.check_soon(undone, self.where)
-        elif defers and not (check and check.fault) and (sources := background.uncompiled(candidate.sources, arch)):
-            background.compile_soon(sources, arch)
-            self.is_pending = True
-        if self.is_pending:
+        if defers and not (check and check.fault) and is_on_its_way(candidate, undone, self.where):
+            self.awaited = proposal
             return False
         reason = check and why_wrong(check, self.where, self.session, has_run_here, self.for_class)
         if reason and reason != _CAPTURING:
@@ -176,7 +189,7 @@ def settle(problem: Problem, where: torch.device, policy: Policy, session: Sessi
 def for_other_sizes(problem: Problem, where: torch.device, scope: Scope) -> Candidate | None:
     """What a problem that has just been tuned lends to the sizes round it, checked for them."""
     picking = _Picking(problem, where, scope.policy, scope.session, is_special=False, for_class=True)
-    found = picking.first_ready(borrowed(problem, describe_device(where), scope.policy))
+    found = picking.first_ready(borrowed(problem, describe_device(where), scope.policy, is_passing=True))
     return found[0] if found else None
 
 
@@ -190,19 +203,19 @@ def will_search(session: Session | None, calls: int) -> bool:
     return session is not None and calls >= session.min_calls and searching.seconds_left(session) > 0
 
 
-def decide(problem: Problem, where: torch.device, scope: Scope, calls: int, is_first: bool) -> tuple[Candidate, Terms]:
+def decide(problem: Problem, where: torch.device, scope: Scope, calls: int, is_first: bool) -> Decision:
     """`is_first` says that the layer has been met at no other size."""
     policy, session, device = scope.policy, scope.session, describe_device(where)
     _warn_if_unavailable(device)
     if is_deterministic():
         candidate, verdict = _untimed(problem, where, policy, session)
-        return candidate, Terms(verdict)
+        return Decision(candidate, Terms(verdict))
     interim, recurs = session is not None, calls >= RECURRING_CALLS
     picking = _Picking(problem, where, policy, session, may_defer(where, scope), is_first or recurs)
     if session and will_search(session, calls) and not is_capturing(where):
         picking.is_stopgap = not (recurs or session.options.force) and searching.is_tuned_alike(problem, device, policy)
         interim = not (picking.is_stopgap or searching.search_or_postpone(problem, where, policy, session))
-    found = picking.first_ready(proposals(problem, device, policy))
+    found = picking.first_ready(proposals(problem, device, policy, not picking.is_special))
     candidate, verdict = found or _untimed(problem, where, policy, session, not picking.is_special)
     picking.is_stopgap |= not (found or picking.is_special) and ANY_SIZE in candidate.config
-    return candidate, Terms(verdict, interim, picking.is_pending, picking.is_stopgap)
+    return Decision(candidate, Terms(verdict, interim, bool(picking.awaited), picking.is_stopgap), picking.awaited)

@@ -25,9 +25,10 @@ from ..records.record import key_of
 from ..runtime import driver, source
 from ..runtime.binding import Binding, with_fixed_kernels
 from ..runtime.executable import Bound, Executable, Loaded, debugging
-from . import choosing
+from ..search import samples
+from . import background, choosing
 from .checking import Check
-from .choosing import Terms
+from .choosing import Decision, Terms
 from .scope import Scope, state
 
 _MOST_CLASSES = 128  # of one layer
@@ -69,7 +70,7 @@ def bound(
     for name in rivals:
         with contextlib.suppress(Untraceable):
             registry.declines(name, problem, device)
-    if not pitches_of(problem) or solver.declines(problem, device) or config not in solver.configs(problem, device):
+    if not pitches_of(problem) or solver.declines(problem, device) or not solver.offers(problem, device, config):
         raise Untraceable
     plan = with_fixed_kernels(solver.plan(problem, device, config))
     if not policy.fits(plan.workspace_bytes):
@@ -147,7 +148,7 @@ class _Class:
         self._inputs, self._gpu, self._has_casualties = list(problem.inputs), _gpu(like, where), casualties.has_any()
         self._label = f"{like.solver.name} on {problem.direction} with a weight of {list(problem.w.shape)}"
 
-    def offer(self, problem: Problem, pixels: int, numbers: Sizes) -> Offer | None:
+    def offer(self, problem: Problem, pixels: int, numbers: Sizes, scope: Scope) -> Offer | None:
         if pixels in self._filed:
             return None
         if (made := evaluated(self._formula, numbers)) is None:
@@ -163,10 +164,49 @@ class _Class:
         return Executable(plan, self._inputs, problem.outputs, self._where, self._label)
 
 
+class _Awaited(_Class):
+    """Founded while its kernels are made ready, so that nothing is left to plan when they are. Stock stands in."""
+
+    def __init__(self, like: Candidate, terms: Terms, formula: Formula, stand_in: _Class, policy: Policy) -> None:
+        super().__init__(like, terms, formula, stand_in._where, stand_in._filed, policy)
+        self._waiting: tuple[Check, _Class] | None = Check(like), stand_in
+        self._asked_in = state.generation
+
+    def offer(self, problem: Problem, pixels: int, numbers: Sizes, scope: Scope) -> Offer | None:
+        if self._waiting is None:
+            return super().offer(problem, pixels, numbers, scope)
+        check, stand_in = self._waiting
+        if check.class_has_passed and not background.uncompiled(check.candidate.sources, self._device.arch):
+            self._waiting = None
+            return super().offer(problem, pixels, numbers, scope)
+        undone = None if check.class_has_passed else check
+        may_wait = choosing.may_defer(self._where, scope) and background.is_open(self._where, undone)
+        if (undone and undone.is_done) or not may_wait or evaluated(self._formula, numbers) is None:
+            return None
+        if self._asked_in != state.generation:  # the errand may have been cancelled
+            self._asked_in = state.generation
+            choosing.is_on_its_way(check.candidate, undone, self._where)
+        return stand_in.offer(problem, pixels, numbers, scope)
+
+
 def _stands_for_others(candidate: Candidate) -> bool:
     if candidate.solver.name == STOCK:
         return pitches_of(candidate.problem) is not None
     return Check(candidate).class_has_passed and not choosing.is_baked(candidate)
+
+
+def _founded(decision: Decision, where: torch.device, policy: Policy) -> _Class | None:
+    candidate, terms, awaited = decision
+    if not _stands_for_others(candidate):
+        return None
+    filed = store.Family(candidate.problem, candidate.device).filed_pixels()
+    if pixels_of(candidate.problem) in filed or not (formula := formula_for(candidate, where, policy)):
+        return None
+    now = _Class(candidate, terms, formula, where, filed, policy)
+    if not (awaited and samples.has_class(later := awaited.candidate)) or choosing.is_baked(later):
+        return now
+    formula, terms = formula_for(later, where, policy), terms._replace(verdict=awaited.verdict, is_pending=False)
+    return _Awaited(later, terms, formula, now, policy) if formula else now
 
 
 def _may_vary_soon(problem: Problem, policy: Policy) -> bool:
@@ -182,24 +222,19 @@ def offer(problem: Problem, where: torch.device, scope: Scope, settings: Hashabl
     searches, recurs = choosing.will_search(session, calls), calls >= choosing.RECURRING_CALLS
     if classes and not (searches and tuning and tuning.force):
         pixels, numbers = pixels_of(problem), numbers_of(problem)
-        for one in [one for one in classes if one.least <= pixels < one.beyond]:
+        for one in classes:
+            if not one.least <= pixels < one.beyond:
+                continue
             # What was settled inside `tuning()` holds after it, but not the reverse.
             is_due = (tuning and tuning != one.tuning) or (searches and one.interim) or (recurs and one.is_stopgap)
-            if not is_due and (found := one.offer(problem, pixels, numbers)):
+            if not is_due and (found := one.offer(problem, pixels, numbers, scope)):
                 return found
-    candidate, terms = choosing.decide(problem, where, scope, calls, is_first(problem))
+    candidate, terms, _ = decision = choosing.decide(problem, where, scope, calls, is_first(problem))
     is_usual = not (choosing.is_deterministic() or choosing.is_capturing(where))
+    may_found = is_usual and not (is_first(problem) or recurs) and len(classes) < _MOST_CLASSES
     if is_usual and terms.verdict.source == "found" and searches and not policy.selections:
         if _may_vary_soon(problem, policy) and (lent := choosing.for_other_sizes(problem, where, scope)):
             formula_for(lent, where, policy)
-    elif (
-        is_usual
-        and not (is_first(problem) or recurs)
-        and len(classes) < _MOST_CLASSES
-        and _stands_for_others(candidate)
-    ):
-        filed = store.Family(problem, candidate.device).filed_pixels()
-        if pixels_of(problem) not in filed and (formula := formula_for(candidate, where, policy)):
-            founded = _Class(candidate, terms, formula, where, filed, policy)
-            state.classes[key] = [*state.classes.get(key, []), founded]
+    elif may_found and (founded := _founded(decision, where, policy)):
+        state.classes[key] = [*state.classes.get(key, []), founded]
     return Offer(terms, functools.partial(candidate.load, where), candidate.sources * (terms.verdict.solver == STOCK))

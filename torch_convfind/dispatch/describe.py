@@ -22,7 +22,8 @@ from ..core.view import View
 
 def is_channels_last_in_stock(x: torch.Tensor, w: torch.Tensor, geometry: Geometry) -> bool:
     """The layout of stock's output and gradients, which depends on the backend that it would pick."""
-    x, w = x.detach(), w.detach()
+    if torch.is_grad_enabled():
+        x, w = x.detach(), w.detach()
     backend = torch._C._select_conv_backend(x, w, None, *geometry, None)
     if x.dim() == 3:  # stock runs 1-D as 2-D, on a contiguous input
         x, w = x.contiguous().unsqueeze(2), w.unsqueeze(2)

@@ -17,12 +17,16 @@ from ..search.entrants import identity, leading, offered
 from . import estimating
 from .usage import Source, Verdict
 
+_SETUP_US = 60
+"""cuDNN takes about 2 ms to meet a size. This is that, spread over the calls after which it counts as recurring."""
+
 
 class Proposal(NamedTuple):
     candidate: Candidate
     verdict: Verdict
     is_checked: bool
     has_run_here: bool = False  # at another size
+    is_stopgap: bool = False  # stock will be faster if this size recurs
 
 
 def _pinned(records: Sequence[Record], problem: Problem, device: Device, policy: Policy) -> Iterator[Proposal]:
@@ -69,7 +73,7 @@ def _guess(candidate: Candidate, has_run_here: bool = False) -> Proposal:
     return Proposal(candidate, Verdict(candidate.solver.name, candidate.config, "guessed"), False, has_run_here)
 
 
-def borrowed(problem: Problem, device: Device, policy: Policy) -> Iterator[Proposal]:
+def _winners(problem: Problem, device: Device, policy: Policy) -> Iterator[Proposal]:
     """Winners at other sizes, nearest first, and then the cost model's. Stock's win nearby ends the list early."""
     has_stock, is_stock_near, rejected = policy.allows(STOCK, problem.direction), False, set[Key]()
     for record, ratio in nearest.neighbours(store.Family(problem, device)):
@@ -95,7 +99,35 @@ def borrowed(problem: Problem, device: Device, policy: Policy) -> Iterator[Propo
         yield from (_guess(candidate) for candidate in guesses if identity(candidate)[0] not in rejected)
 
 
-def proposals(problem: Problem, device: Device, policy: Policy) -> Iterator[Proposal]:
+def _close_behind(problem: Problem, device: Device, policy: Policy) -> Iterator[Proposal]:
+    """What is expected to lose to stock by less than `_SETUP_US`."""
+    near = (record for record, _ in nearest.neighbours(store.Family(problem, device), nearest.NEAR) if record.stock_us)
+    if record := next(near, None):
+        close = (result for result in record.timed if (result.time_us or 0) <= (record.stock_us or 0) + _SETUP_US)
+        offers = (offered(result.solver, result.config, problem, device, policy) for result in close)
+        yield from (_guess(candidate, record.is_local) for candidate in offers if candidate)
+    else:
+        charged = replace(policy, python_us=policy.python_us + _SETUP_US)
+        yield from map(_guess, estimating.guesses(problem, device, charged))
+
+
+def borrowed(problem: Problem, device: Device, policy: Policy, is_passing: bool = False) -> Iterator[Proposal]:
+    """At a size that `is_passing`, and so may never come again, whatever calls cuDNN comes last."""
+    if not (is_passing and device.type == "cuda"):
+        yield from _winners(problem, device, policy)
+        return
+    by_stock = []
+    for proposal in _winners(problem, device, policy):
+        if proposal.verdict.solver.startswith(STOCK):
+            by_stock.append(proposal)
+        else:
+            yield proposal._replace(is_stopgap=bool(by_stock))
+    behind = _close_behind(problem, device, policy)
+    yield from (one._replace(is_stopgap=True) for one in behind if not one.verdict.solver.startswith(STOCK))
+    yield from by_stock
+
+
+def proposals(problem: Problem, device: Device, policy: Policy, is_passing: bool = False) -> Iterator[Proposal]:
     """Best first: a pin, the problem's own winners, and then what is `borrowed`."""
     family = store.Family(problem, device)
     yield from _pinned(list(family.related()), problem, device, policy)
@@ -103,4 +135,4 @@ def proposals(problem: Problem, device: Device, policy: Policy) -> Iterator[Prop
     for record in records:
         yield from _recorded(record, problem, device, policy)
     if not any(r.solver == STOCK and r.status == "rejected" for record in records for r in record.results):
-        yield from borrowed(problem, device, policy)
+        yield from borrowed(problem, device, policy, is_passing)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.formulas import Sizes
 from ..core.problem import Problem
-from ..dispatch.cache import Choice, choose_for, key_of
+from ..dispatch.cache import Choice, choose_at, key_of
 from ..dispatch.choosing import waits_for_capture
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import Loaded, debugging
@@ -36,7 +36,7 @@ class Program:
         will_vary: bool = False,
     ) -> None:
         self._device, self._scope, self._is_debugged = lowering.device, scope, debugging.on
-        self._asked: dict[Hashable, Choice] = {}
+        self._asked: list[tuple[Hashable, Choice]] = []
         self._born, self._generation, self._has_stand_ins = state.generation, -1, False
         waiting = None if defers else scope
         lowered = lowering.lowered(sizes, self._accepts, waiting, will_vary)
@@ -53,7 +53,8 @@ class Program:
         self._usages = [(choice.usage, choice.verdict) for choice in self.choices]
 
     def _choose(self, problem: Problem) -> Choice:
-        choice = self._asked[key_of(problem, self._device)] = choose_for(problem, self._device, self._scope)
+        choice = choose_at(key := key_of(problem, self._device), self._scope)
+        self._asked.append((key, choice))
         return choice
 
     def _accepts(self, problem: Problem, needs: rules.Needs) -> bool:
@@ -89,9 +90,9 @@ class Program:
             table = self._scope.choices
             if self._is_debugged is not debugging.on or (self._has_stand_ins and generation != self._born):
                 return False
-            if any(table.get(key) is not choice for key, choice in self._asked.items()):
+            if any(table.get(key) is not choice for key, choice in self._asked):
                 return False
-            is_pending = self._has_stand_ins or any(choice.is_pending for choice in self._asked.values())
+            is_pending = self._has_stand_ins or any(choice.is_pending for _, choice in self._asked)
             if is_pending and waits_for_capture(self._device):
                 return False
             if is_pending or any(choice.expires for choice in self._chosen):  # which counts towards its own end

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,13 +11,27 @@ import torch
 
 from ..core.plan import Call, Launch, NativeCall, Plan, TensorMap
 from ..core.problem import Operand
-from ..core.symbols import pinned
+from ..core.symbols import is_tracing, mapped, pinned, value_of
 from . import driver
 from .params import pack
 
 Arguments: TypeAlias = tuple[Any, ...]
-"""Of `Program.add_launch` or `Program.add_call`. The last are the patches."""
+"""Of `Program.add_call`, or of `Program.add_launch` with a `Function` for its handle. The last are the patches."""
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+class Function:
+    """A kernel that is loaded when it is first wanted, so that a plan can be bound while that is being compiled."""
+
+    def __init__(self, load: Callable[[Launch], int], launch: Launch) -> None:
+        self._load, self._launch = load, mapped(launch, value_of) if is_tracing() else launch
+
+    @functools.cached_property
+    def handle(self) -> int:
+        return self._load(self._launch)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Function) and self._launch.kernel == other._launch.kernel
 
 
 class Buffers(NamedTuple):
@@ -44,7 +59,7 @@ def arguments_of(step: Launch | NativeCall, buffers: Buffers, gpu: driver.Gpu | 
     if isinstance(step, NativeCall):
         return step.kernel, packed.data(), tuple(patches)
     assert gpu is not None
-    function = gpu.borrow(step) if temporary else gpu.function(step)
+    function = Function(gpu.borrow if temporary else gpu.function, step)
     shape = (*step.grid, 1, 1)[:3], step.kernel.threads, step.shared_bytes, step.dependent and gpu.device.arch >= 90
     return step.kernel.name, function, *shape, packed.data(gpu.encode), tuple(patches)
 
@@ -70,7 +85,6 @@ class Binding(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, inputs: Sequence[str], outputs: Mapping[str, Operand], gpu: driver.Gpu | None) -> Binding:
-        """Loads the kernels."""
         buffers = Buffers((*inputs, *outputs), plan.scratch_offsets, "a step")
         steps = [arguments_of(step, buffers, gpu, False) for step in plan.steps if not isinstance(step, Call)]
         return cls(tuple(steps), len(inputs), layouts_of(outputs, plan.workspace_bytes), len(outputs))

@@ -83,7 +83,10 @@ def narrowing(first: int, channels: int) -> Callable[[torch.Tensor], list[torch.
 def _program(steps: Sequence[Arguments], label: str, gpu: driver.Gpu | None) -> _C.Program:
     program = _C.Program(label, gpu.entry_points if gpu else [], gpu.context if gpu else 0)
     for step in steps:
-        (program.add_call if len(step) == 3 else program.add_launch)(*step)
+        if len(step) == 3:
+            program.add_call(*step)
+        else:
+            program.add_launch(step[0], step[1].handle, *step[2:])
     return program
 
 

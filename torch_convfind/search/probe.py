@@ -83,6 +83,6 @@ def _reduced(candidate: Candidate) -> Candidate | None:
         return None
     x, y = (View((batch, *view.shape[1:]), view.strides) for view in (problem.x, problem.y))
     solver, small = candidate.solver, replace(candidate, problem=replace(problem, x=x, y=y))
-    if solver.declines(small.problem, small.device) or small.config not in solver.configs(small.problem, small.device):
+    if solver.declines(small.problem, small.device) or not solver.offers(small.problem, small.device, small.config):
         return None
     return small if set(small.sources) <= set(candidate.sources) else None

@@ -51,7 +51,7 @@ def _alike(candidate: Candidate, tried: Iterable[Sequence[int]]) -> Iterator[Can
     for sizes in tried:
         with contextlib.suppress(ValueError):
             problem = resized(candidate.problem, pitches, sizes)
-            if not solver.declines(problem, device) and candidate.config in solver.configs(problem, device):
+            if not solver.declines(problem, device) and solver.offers(problem, device, candidate.config):
                 other = replace(candidate, problem=problem)
                 if kernels(other) == kernels(candidate):
                     yield other
@@ -69,7 +69,7 @@ def is_baked(candidate: Candidate) -> bool:
         return False
     with Trace(sizes_of(candidate.problem)) as sizes, contextlib.suppress(Untraceable):
         problem = resized(candidate.problem, pitches, [1 if size == 1 else size for size in sizes])
-        if candidate.config not in candidate.solver.configs(problem, candidate.device):
+        if not candidate.solver.offers(problem, candidate.device, candidate.config):
             return True
     return not any(_alike(candidate, _nearby(candidate)))
 

@@ -56,6 +56,9 @@ class Adapted(Solver):
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
         return self.solver.configs(self._form(problem, device).problem, device)
 
+    def offers(self, problem: Problem, device: Device, config: Config) -> bool:
+        return self.solver.offers(self._form(problem, device).problem, device, config)
+
     def least_time_us(self, problem: Problem, device: Device) -> float:
         return self.solver.least_time_us(self._form(problem, device).problem, device)
 

@@ -52,6 +52,10 @@ class Joined(Solver):
         solver, served = self._served(problem, device)
         return solver.configs(served, device)
 
+    def offers(self, problem: Problem, device: Device, config: Config) -> bool:
+        solver, served = self._served(problem, device)
+        return solver.offers(served, device, config)
+
     def least_time_us(self, problem: Problem, device: Device) -> float:
         solver, served = self._served(problem, device)
         return solver.least_time_us(served, device)

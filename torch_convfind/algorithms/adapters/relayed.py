@@ -26,6 +26,10 @@ def without_relay(problem: Problem) -> Problem:
     return replace(problem, prologue=(), epilogue=rest)
 
 
+def _own(config: Config) -> Config:
+    return {name: number for name, number in config.items() if name != _IN_KERNEL}
+
+
 class Relayed(Solver):
     def __init__(self, solver: Solver, problem: Problem) -> None:
         self._solver, bare = solver, solver.solver if isinstance(solver, Adapted) else solver
@@ -47,12 +51,17 @@ class Relayed(Solver):
         for pair in itertools.zip_longest(in_kernel, self._solver.configs(without_relay(problem), device)):
             yield from (config for config in pair if config is not None)
 
+    def offers(self, problem: Problem, device: Device, config: Config) -> bool:
+        if not (self._whole and _IN_KERNEL in config):
+            return self._solver.offers(without_relay(problem), device, config)
+        return not self._whole.declines(problem, device) and self._whole.offers(problem, device, _own(config))
+
     def least_time_us(self, problem: Problem, device: Device) -> float:
         return self._solver.least_time_us(without_relay(problem), device)
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         if self._whole and _IN_KERNEL in config:
-            return self._whole.plan(problem, device, {name: n for name, n in config.items() if name != _IN_KERNEL})
+            return self._whole.plan(problem, device, _own(config))
         plan = self._solver.plan(without_relay(problem), device, config)
         if problem.prologue:
             return prologue.separately(problem.prologue, problem.x, problem.dtype, device) + plan

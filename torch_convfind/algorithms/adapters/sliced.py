@@ -68,6 +68,9 @@ class Sliced(Solver):
     def configs(self, problem: Problem, device: Device) -> Iterable[Config]:
         return self._solver.configs(_dense(problem), device)
 
+    def offers(self, problem: Problem, device: Device, config: Config) -> bool:
+        return self._solver.offers(_dense(problem), device, config)
+
     def least_time_us(self, problem: Problem, device: Device) -> float:
         return self._solver.least_time_us(_dense(problem), device)
 

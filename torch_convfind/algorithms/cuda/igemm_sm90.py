@@ -492,6 +492,11 @@ class IgemmSm90(Solver):
         worthwhile = (tiling for tiling in _tilings(problem, device) if tiling.is_worthwhile)
         return [tiling.config for tiling in best_first(worthwhile, lambda tiling: tiling.estimate_us)]
 
+    def offers(self, problem: Problem, device: Device, config: Config) -> bool:
+        if problem.direction == "bwd_weights":
+            return super().offers(problem, device, config)
+        return any(tiling.config == config and tiling.is_worthwhile for tiling in _tilings(problem, device))
+
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         if problem.direction == "bwd_weights":
             return igemm_sm90_weights.plan(problem, device, config)

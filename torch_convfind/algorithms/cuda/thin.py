@@ -196,6 +196,11 @@ class _ResidentFilters(Solver):
             return _for_any_size(problem, device)
         return any_size.merged(_ranked(problem, device), lambda: _ranked_for_any_size(problem, device), self.shortlist)
 
+    def offers(self, problem: Problem, device: Device, config: Config) -> bool:
+        if any_size.ANY_SIZE in config:  # which spares ranking the others
+            return config in _for_any_size(problem, device)
+        return super().offers(problem, device, config)
+
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
         gather = Gather.of(problem)
         tiling = _tiling(gather, device, config)
