@@ -131,6 +131,9 @@ def test_near_a_shipped_record_tuning_times_its_winner_and_little_else(monkeypat
     for record, candidates in zip(records, few, strict=True):
         assert record.timed[0].config in [one.config for one in candidates]
         assert {"aten"} == {"aten", "direct", "im2col_gemm"} & {one.solver.name for one in candidates}
+        exact = entrants(record.problem, H100, Policy(tuning=Tuning()))[0]
+        assert record.timed[0].config in [one.config for one in exact]
+        assert all(one.config in [result.config for result in record.timed] for one in exact)
     monkeypatch.setattr(shipped, "families", lambda _: {})
     assert sum(map(len, few)) < sum(len(entrants(problem, H100, Policy(tuning=Tuning()))[0]) for problem in near)
 

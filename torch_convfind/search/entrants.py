@@ -127,6 +127,8 @@ def _admitted(name: str, problem: Problem, device: Device, policy: Policy) -> tu
 
 def _promising(candidates: Sequence[Candidate], count: int, has_tips: bool) -> list[Candidate]:
     """The first few, and the first for any size. Beside relays in the kernel, one fewer leave that to a pass."""
+    if not count:
+        return []
     relaying = [one for one in candidates if "relay" in one.config][:count]
     others = [one for one in candidates if "relay" not in one.config][: count - (len(relaying) > 1 - has_tips)]
     general = [one for one in candidates if ANY_SIZE in one.config][: count > 1 - has_tips]
@@ -143,12 +145,18 @@ def _tips(problem: Problem, device: Device, policy: Policy) -> list[Candidate]:
     return []
 
 
+def _is_shipped(problem: Problem, device: Device) -> bool:
+    return any(record.origin == "shipped" for record in store.Family(problem, device).records())
+
+
 def _thinned(candidates: list[Candidate], policy: Policy) -> tuple[list[Candidate], list[Result]]:
     """Without those that are expected to lose to the others, which would cost most of the compiling."""
     problem, device = candidates[0].problem, candidates[0].device
     own = {name: list(group) for name, group in itertools.groupby(candidates, lambda one: one.solver.name)}
     tips = _tips(problem, device, policy)
     counts = costs.allowances(problem, device, own, bool(tips))
+    if tips and policy.tuning and not policy.tuning.force and _is_shipped(problem, device):
+        counts = dict.fromkeys(counts, 0)  # its tips have beaten the others already
     own |= {name: _promising(own[name], count, bool(tips)) for name, count in counts.items()}
     for tip in tips:
         if all(tip.config != one.config for one in own.setdefault(tip.solver.name, [])):
