@@ -15,12 +15,15 @@ from torch_convfind.core.epilogue import ACTIVATIONS, Op
 from torch_convfind.core.problem import Operand
 from torch_convfind.core.view import View
 from torch_convfind.graph import operators
+from torch_convfind.graph.batching import CopyWeights
 from torch_convfind.graph.forward import POINTWISE
 from torch_convfind.graph.loading import loader_for
 from torch_convfind.graph.steps import Pass, Value
 from torch_convfind.ops.activations import parse_activation
 from torch_convfind.ops.region import Fused, Region
 from torch_convfind.runtime import compiler, source
+
+from ..harness import load
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 NAMES = [name if name != "clamp" else "relu6" for name in ACTIVATIONS]
@@ -177,6 +180,26 @@ def test_small_planes_share_a_task_on_the_cpu(shape):
 )
 def test_gpu_passes(kernels, case):
     check(kernels, **case)
+
+
+@pytest.mark.parametrize(("old", "new"), [(FP32, BF16), (BF16, FP32), (FP16, FP16)])
+def test_weights_are_converted_and_turned_as_torch_does(old, new):
+    shapes = [
+        (3, 8, 3, 3),
+        (2, 3, 7, 7),
+        (2, 520, 3, 3),
+        (2, 168, 3, 3, 3),
+        (2, 467, 9),
+        (1, 16, 25, 25),
+        (5, 1664, 1, 1),
+    ]
+    layouts = [(False, True), (True, False), (False, False)]
+    views = [[View.dense(shape, last) for last in pair] for shape in shapes for pair in layouts]
+    work = CopyWeights(tuple(copy_weights.Pair(Operand(a, old), Operand(b, new)) for a, b in views))
+    executable, where = load(work.plan(H100), work.inputs, work.outputs(H100))
+    weights = [torch.empty_strided(*view, dtype=old, device=where).normal_() for view, _ in views]
+    for weight, copy, (_, view) in zip(weights, executable.run(*weights), views, strict=True):
+        assert torch.equal(copy, weight.to(new)) and copy.stride() == view.strides, view
 
 
 def test_a_nan_survives_relu_and_the_pool(kernels):

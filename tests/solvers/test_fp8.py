@@ -147,7 +147,8 @@ def assert_same_bits(made, wanted):
 
 
 @needs_fp8
-def test_weights_of_any_layout_are_rounded_as_torch_does():
+@pytest.mark.parametrize("has_long_filters", [False, True])
+def test_weights_of_any_layout_are_rounded_as_torch_does(has_long_filters):
     """Every E4M3 number is among them, and every tie between two."""
     numbers = torch.arange(127, dtype=torch.uint8).view(fp8.E4M3).float()
     numbers = torch.cat([numbers, (numbers[1:] + numbers[:-1]) / 2]).clamp(max=255)
@@ -158,6 +159,7 @@ def test_weights_of_any_layout_are_rounded_as_torch_does():
         (48, 16, 2, 3): (1, True),
         (9, 64, 2, 4): (0, True),
     }
+    shapes = {(1, 160, 3, 3, 3): (0, False)} if has_long_filters else shapes
     listed = [
         Weight(Operand(View.dense(shape, last), torch.float32), axis, 0.5) for shape, (axis, last) in shapes.items()
     ]

@@ -35,12 +35,13 @@ class _Listeners:
         self.to_all: Callable[[nn.Module, bool], None] | None = None
         self.met: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.to_one: dict[int, _Watch] = {}
+        self._suppress, self._slot = contextlib.suppress, _SLOT  # a model may die at exit, after this file's globals
 
     def unwatch(self, key: int) -> _Watch | None:
         ended = self.to_one.pop(key, None)
         if ended and all(other.cls is not ended.cls for other in list(self.to_one.values())):
-            with contextlib.suppress(AttributeError):  # another thread was first
-                delattr(ended.cls, _SLOT)
+            with self._suppress(AttributeError):  # another thread was first
+                delattr(ended.cls, self._slot)
         return ended
 
 

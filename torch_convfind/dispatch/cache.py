@@ -119,11 +119,8 @@ def key_of(problem: Problem, where: torch.device) -> tuple[Problem, torch.device
 
 def choose_for(problem: Problem, where: torch.device, scope: Scope) -> Choice:
     """The choice for a problem that was planned ahead of its tensors."""
-    return choose_at(key_of(problem, where), scope)
-
-
-def choose_at(key: tuple[Problem, torch.device, Hashable], scope: Scope) -> Choice:
-    return scope.choices.get(key) or _miss(key[0], key[1], scope, key, key[2])
+    key = key_of(problem, where)
+    return scope.choices.get(key) or _miss(problem, where, scope, key, key[-1])
 
 
 def foresee(problem: Problem, learns: Sequence[bool], where: torch.device, scope: Scope) -> None:

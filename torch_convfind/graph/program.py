@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.formulas import Sizes
 from ..core.problem import Problem
-from ..dispatch.cache import Choice, choose_at, key_of
+from ..dispatch.cache import Choice, choose_for, key_of
 from ..dispatch.choosing import waits_for_capture
 from ..dispatch.scope import Scope, state
 from ..runtime.executable import Loaded, debugging
@@ -53,8 +53,8 @@ class Program:
         self._usages = [(choice.usage, choice.verdict) for choice in self.choices]
 
     def _choose(self, problem: Problem) -> Choice:
-        choice = choose_at(key := key_of(problem, self._device), self._scope)
-        self._asked.append((key, choice))
+        choice = choose_for(problem, self._device, self._scope)
+        self._asked.append((key_of(problem, self._device), choice))
         return choice
 
     def _accepts(self, problem: Problem, needs: rules.Needs) -> bool:

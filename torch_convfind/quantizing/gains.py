@@ -28,7 +28,7 @@ from ..search.contest import apart_from_the_program
 from ..search.timing import Stopwatch
 
 _KEPT_SHARE = 1 / 3
-"""A pass moves three bytes a value. Writing a second copy on the way moves one."""
+"""A pass moves three bytes a value. Writing a second copy on the way moves one more, and only FP8 one less."""
 _FLOPS_A_BYTE = 500  # that FP8 must halve, to save the time of moving one
 
 
@@ -55,12 +55,15 @@ class Site(NamedTuple):
 
     @property
     def share_of_a_pass(self) -> float:
-        """What it costs to have its image in FP8."""
+        """What it costs to have its image in FP8. If only convolutions read that, each gains a share of the bytes."""
         x = self.step.inputs["x"]
         makers = [step.work for step in self.steps if x in step.outputs.values()]
         if not self._is_made_in_fp8(x) or (self.problem.frames and isinstance(makers[0], Convolve)):
             return 1.0
-        return _KEPT_SHARE * (sum(value.root is x for step in self.steps for value in step.inputs.values()) > 1)
+        reads = [(step, name) for step in self.steps for name, value in step.inputs.items() if value.root is x]
+        if all(isinstance(step.work, Convolve) and name == "x" for step, name in reads):
+            return -_KEPT_SHARE / len(reads)
+        return _KEPT_SHARE
 
 
 def sites(model: nn.Module) -> dict[nn.Module, list[Site]]:
@@ -121,7 +124,8 @@ class Gains:
         with apart_from_the_program(after, device):
             image_us, weight_us = self._image_us(Operand(after.x, after.dtype), device), self._weight_us(after, device)
         saved_us = self._convolution_us(before, device) - self._convolution_us(after, device)
-        return saved_us - weight_us - site.share_of_a_pass * image_us
+        is_copied = any(site.step.inputs["w"] in step.outputs.values() for step in site.steps)  # in 16 bits too
+        return saved_us - weight_us * (not is_copied) - site.share_of_a_pass * image_us
 
 
 def _convolution_us(problem: Problem, device: torch.device) -> float:

@@ -113,6 +113,7 @@ struct QuantizeWeights {
   static DEVICE void for_each_vector(const Weight& w, u32 filter, const Visit& visit) {
     const u32 vectors = w.channels / WIDTH;
     const bool along_taps = w.tap_stride < w.channel_stride;
+#pragma unroll 3
     for (u32 i = threadIdx.x; i < vectors * w.taps; i += THREADS) {
       const u32 tap = along_taps ? i % w.taps : i / vectors, channel = (along_taps ? i / w.taps : i % vectors) * WIDTH;
       const T* const from = w.source + (filter * w.filter_stride + tap * w.tap_stride + channel * w.channel_stride);

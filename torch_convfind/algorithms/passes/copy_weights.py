@@ -11,7 +11,7 @@ import torch
 from ...core.plan import Address, Constants, Kernel, Launch, Params, Plan, ceil_div
 from ...core.problem import Operand
 
-THREADS, TILE_ELEMENTS = 256, 2304
+THREADS, TILE_ELEMENTS, VECTOR = 128, 4096, 8
 MOST = 31
 """Weights in a launch: the launcher takes 64 buffers."""
 _TYPES = {torch.float32, torch.bfloat16, torch.float16}
@@ -34,8 +34,9 @@ def copy_weights(pairs: Sequence[Pair], sources: Sequence[str], results: Sequenc
     for ((old, _), (new, _)), source, result in zip(pairs, sources, results, strict=True):
         turns = old.significant_strides != new.significant_strides
         filters, channels, taps = (*old.shape[:2], math.prod(old.shape[2:])) if turns else (1, old.numel, 1)
-        chunks = ceil_div(channels, TILE_ELEMENTS // taps)
-        sizes = {"channels": channels, "taps": taps, "chunk": (chunk := ceil_div(channels, chunks))}
+        unit = VECTOR if channels % VECTOR == 0 and taps * VECTOR <= TILE_ELEMENTS else 1
+        chunks = ceil_div(channels // unit, TILE_ELEMENTS // (taps * unit))
+        sizes = {"channels": channels, "taps": taps, "chunk": (chunk := unit * ceil_div(channels // unit, chunks))}
         sizes |= {"chunks": ceil_div(channels, chunk), "to_channels_last": int(new.is_channels_last)}
         weights.append({"source": Address(source), "result": Address(result), "first_block": blocks, **sizes})
         blocks += filters * sizes["chunks"]
@@ -43,5 +44,6 @@ def copy_weights(pairs: Sequence[Pair], sources: Sequence[str], results: Sequenc
     unused: Params = dict.fromkeys(weights[0], 0) | {"source": None, "result": None}
     params: Params = {"weights": (*weights, *[unused] * (room - len(pairs))), "count": len(pairs)}
     constants: Constants = {"InT": source_type, "OutT": result_type, "WEIGHTS": room, "TILE_ELEMENTS": TILE_ELEMENTS}
+    constants |= {"THREADS": THREADS, "VECTOR": VECTOR}
     kernel = Kernel("copy_weights", "passes/copy_weights.cuh", "CopyWeights", constants, THREADS)
     return Plan((Launch(kernel, (blocks,), params, TILE_ELEMENTS * source_type.itemsize, dependent=True),))

@@ -24,7 +24,7 @@ from .walk import THREADS
 
 MOST_WEIGHTS = 15
 """In a launch: the launcher takes 64 buffers."""
-_HEADER, _WEIGHT_THREADS = "passes/quantize.cuh", 128
+_HEADER = "passes/quantize.cuh"
 _OUT, _FRAMES = "out", "frames"
 
 
@@ -132,6 +132,9 @@ def weights(listed: Sequence[Weight], device: Device) -> Plan:
         entries.append(entry | {"tap_stride": 1 if weight.source.view.is_contiguous else shape[1]})
         blocks += shape[axis]
     params: Params = {"weights": (*entries, *entries[-1:] * (MOST_WEIGHTS - len(listed))), "count": len(listed)}
-    constants: Constants = {"T": listed[0].source.dtype, "WEIGHTS": MOST_WEIGHTS, "THREADS": _WEIGHT_THREADS}
-    kernel = Kernel("quantize_weights", _HEADER, "QuantizeWeights", constants, _WEIGHT_THREADS)
-    return Plan((Launch(kernel, (blocks,), params, 4 * _WEIGHT_THREADS // 32, dependent=True),))
+    # A block takes a filter, and would wait for memory many times over if a long one had few threads.
+    length = sum(weight.source.view.numel for weight in listed) // blocks
+    threads = 512 if length > 4096 else 256 if length > 2048 else 128
+    constants: Constants = {"T": listed[0].source.dtype, "WEIGHTS": MOST_WEIGHTS, "THREADS": threads}
+    kernel = Kernel("quantize_weights", _HEADER, "QuantizeWeights", constants, threads)
+    return Plan((Launch(kernel, (blocks,), params, 4 * threads // 32, dependent=True),))
