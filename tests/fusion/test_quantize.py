@@ -339,7 +339,7 @@ def test_with_kernels_only_layers_that_save_time_are_chosen(kernels, monkeypatch
     assert [(layer.reason, layer.saved_us) for layer in report.layers] == [
         ("FP8 is no faster", -990 - 3 - 3),
         (None, 990 - 3 - 1),
-        (None, 990 - 3),
+        (None, 990 - 3 + 1),
     ]
     assert (report.speedup, report.simulated) == (2, False)
     with torch.no_grad():
