@@ -17,7 +17,6 @@ import random
 import resource
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -120,13 +119,12 @@ def step_of(name: str, way: str) -> steps.Step:
 
 
 def first_step(name: str, way: str) -> dict[str, float]:
-    """Other jobs can only lengthen ours. With any number of cores, the compiler takes as long as its main thread."""
-    step, began = step_of(name, way), time.thread_time()
+    """Other jobs can only lengthen ours."""
+    step = step_of(name, way)
     if way == "fused":
         with turns.card(shared=True):
             return {"ours_s": round(seconds(step), 1)}
-    turns.first_step(step, way)
-    return {"compile_thread_s": round(time.thread_time() - began, 1)}
+    return {"compile_thread_s": turns.first_step(step, way)}
 
 
 def untuned(name: str) -> dict[str, float]:

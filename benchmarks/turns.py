@@ -124,14 +124,19 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, backend=_compile_then_wait, dynamic=False)
 
 
-def first_step(step: Callable[[], Any], way: str, **options: Any) -> None:
-    """Tunes or compiles, as the name of the way says, without disturbing what other processes time."""
-    is_stock = way.endswith("stock")
+def first_step(step: Callable[[], Any], way: str, **options: Any) -> float:
+    """Tunes or compiles, as the name of the way says, without disturbing what other processes time.
+
+    Returns the seconds that this thread spent compiling. With any number of cores, the compiler takes at least as long.
+    """
+    is_stock, clock = way.endswith("stock"), [time.thread_time()]
     with contextlib.ExitStack() as turn, contextlib.nullcontext() if is_stock else cf.tuning(**options):
         _waits.append(lambda: turn.enter_context(_undisturbed() if is_stock else _taking_turns()))
-        if not way.startswith("compiled"):
+        _waits.append(lambda: clock.append(time.thread_time()))
+        while _waits and not way.startswith("compiled"):
             _waits.pop()()
         step()
+    return round(clock[-1] - clock[0], 1)
 
 
 @contextlib.contextmanager
