@@ -11,8 +11,10 @@ from torchvision.models.densenet import _DenseBlock
 
 import torch_convfind as cf
 from torch_convfind.capture import layouts
+from torch_convfind.graph.operators import LINEAR_MODES, Upsample
 
 from .compare import assert_agree, image, observe, operators_run, twins, wired
+from .test_passes import through_passes
 
 
 def conv(inputs, outputs, taps=3):
@@ -171,6 +173,52 @@ def test_upsampling_in_other_ranks(kernels, monkeypatch, shape):
     stock, fused = twins(model.to(kernels, torch.float64))
     assert_agree(stock, fused, image(*shape, device=kernels))
     assert "gradient of upsample" in cf.fusions(fused).plan
+
+
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "factors"), [((2, 8, 37), 4), ((2, 8, 2, 5), 2), ((1, 8, 1, 7), (2, 8)), ((2, 8, 3, 2, 4), (2, 1, 2))]
+)
+def test_linear_upsampling(kernels, monkeypatch, shape, factors, corners):
+    monkeypatch.setattr(layouts, "pays", lambda output: True)
+    layer, mode = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(shape) - 3], LINEAR_MODES[len(shape) - 3]
+    model = nn.Sequential(layer(8, 8, 1), nn.Upsample(None, factors, mode, corners), layer(8, 8, 1))
+    stock, fused = twins(model.to(kernels, torch.float64))
+    assert_agree(stock, fused, image(*shape, device=kernels))
+    assert "gradient of linear upsample" in cf.fusions(fused).plan
+
+
+@pytest.mark.parametrize("widens", [False, True])
+def test_linear_upsampling_rounds_once(kernels, widens):
+    op, x = Upsample((2, 2), False, widens), torch.randn(2, 5, 6, 16, device=kernels).bfloat16().movedim(-1, 1)
+    ours = through_passes(x.requires_grad_(), (op,))
+    exact, grad = Upsample((2, 2), False, True).reference(x), torch.randn_like(ours)
+    torch.testing.assert_close(ours, exact.to(torch.float32 if widens else x.dtype))
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, grad.to(y.dtype)) for y in (ours, exact)))
+
+
+class Decoder(nn.Module):
+    def __init__(self, joins):
+        super().__init__()
+        self.first, self.down, self.joins = nn.Conv2d(16, 16, 3, 1, 1), nn.Conv2d(16, 16, 3, 2, 1), joins
+        self.norm, self.last = nn.GroupNorm(2, 16), nn.Conv2d(16 + 16 * joins, 16, 1)
+
+    def forward(self, x):
+        skip = self.first(x)
+        up = F.interpolate(self.down(skip), scale_factor=2, mode="bilinear")
+        return self.last(torch.cat([skip, up], 1) if self.joins else self.norm(up + skip).relu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("joins", [False, True])
+def test_linear_upsampling_under_autocast(joins):
+    (stock, fused), x = twins(Decoder(joins).cuda()), torch.randn(2, 16, 12, 10, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        found, expected = fused(x), stock(x)
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0.05, check_stride=True)
+    ours, theirs = (torch.autograd.grad(y, m.down.weight, x)[0] for y, m in ((found, fused), (expected, stock)))
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+    assert "gradient of linear upsample" in cf.fusions(fused).plan
 
 
 def test_inference_is_convolutions_alone():

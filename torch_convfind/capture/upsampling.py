@@ -1,4 +1,4 @@
-"""Nearest-neighbour upsampling as an operator, or folded into the 3x3 convolution after it.
+"""Upsampling as an operator. Nearest-neighbour doubling can also be folded into the 3x3 convolution after it.
 
 Folding a doubling saves five products in nine. Two neighbouring taps then read the same pixel, and with those added the
 pair is one transposed 4x4 convolution.
@@ -6,6 +6,7 @@ pair is one transposed 4x4 convolution.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch import Tensor, fx
 from torch._prims_common import suggest_memory_format
 
 from ..core.problem import Geometry
-from ..graph.operators import Conv, Upsample
+from ..graph import hardware
+from ..graph.operators import LINEAR_MODES, Conv, Upsample
 from . import aliases, idioms, strides
 from .calls import Named, arguments, example, name_of, recognise
 
@@ -24,10 +26,9 @@ _DOUBLING = Geometry((2, 2), (1, 1), (1, 1), True, (0, 0), 1)
 
 def folded_filter(weight: Tensor) -> Tensor:
     """In the weight's layout, which decides the output's."""
-    wide = F.pad(weight.flip(2, 3).to(torch.promote_types(weight.dtype, torch.float32)), (1, 1, 1, 1))
-    wide = wide[..., 1:] + wide[..., :-1]
-    wide = (wide[:, :, 1:] + wide[:, :, :-1]).transpose(0, 1)
-    return torch.empty_like(wide, dtype=weight.dtype, memory_format=suggest_memory_format(weight)).copy_(wide)
+    # The pool sums in fp32. With padding, torch's channels-last backward is wrong on the GPU.
+    sums = F.avg_pool2d(weight.flip(2, 3).contiguous(), 2, 1, 1, divisor_override=1)
+    return sums.transpose(0, 1).clone(memory_format=suggest_memory_format(weight))
 
 
 def _doubled(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -40,13 +41,27 @@ def pays(image: Tensor, weight: Tensor) -> bool:
     return pixels >= 4096 and (not image.is_cuda or pixels * weight.shape[0] * weight.shape[1] >= 1 << 29)
 
 
+def _given(node: Any) -> Any:
+    """The arguments of an `interpolate`."""
+    unset = dict.fromkeys(("align_corners", "recompute_scale_factor", "antialias"))
+    return name_of(node) == "interpolate" and arguments(node, size=None, scale_factor=None, mode="nearest", **unset)
+
+
 def nearest_repeats(node: Any) -> tuple[int, ...] | None:
-    """How often an `interpolate` repeats each position along each axis. Its arithmetic is exact for powers of two."""
-    unused = dict.fromkeys(("align_corners", "recompute_scale_factor", "antialias"))
-    is_call = name_of(node) == "interpolate"
-    given = arguments(node, size=None, scale_factor=None, mode="nearest", **unused) if is_call else None
-    if not given or given.mode not in ("nearest", "nearest-exact"):
+    """How often an `interpolate` repeats each position along each axis."""
+    return _factors(node, given) if (given := _given(node)) and given.mode in ("nearest", "nearest-exact") else None
+
+
+def _linear(node: fx.Node) -> Upsample | None:
+    """Only the GPU has a pass for it."""
+    if not ((given := _given(node)) and given.mode in LINEAR_MODES and not given.antialias):
         return None
+    is_served = hardware.target(example(node).device).type == "cuda" and example(node).is_floating_point()
+    return Upsample(factors, bool(given.align_corners)) if is_served and (factors := _factors(node, given)) else None
+
+
+def _factors(node: Any, given: Any) -> tuple[int, ...] | None:
+    """If they are powers of two, for which torch's arithmetic is exact."""
     pairs = zip(example(node.args[0]).shape[2:], example(node).shape[2:], strict=True)
     factors = given.scale_factor if isinstance(given.scale_factor, list | tuple) else [given.scale_factor] * 3
     repeats = [
@@ -101,22 +116,30 @@ def _narrow(node: fx.Node, dtype: torch.dtype) -> None:
         node.meta["example_value"] = torch.empty_like(fake, dtype=dtype, requires_grad=fake.requires_grad)
 
 
+def _is_cast_back(node: fx.Node, dtype: torch.dtype) -> bool:
+    """If it only goes to convolutions, perhaps through a `cat`, then its fakes are given that type."""
+    cat = idioms.only_reader(node, "cat", "concat")
+    parts: Any = cat.args[0] if cat and cat.args else [node]
+    if not _is_convolved(cat or node, dtype) or any(
+        example(one).dtype is not dtype for one in parts if one is not node
+    ):
+        return False
+    for widened in (node, cat) if cat else (node,):
+        _narrow(widened, dtype)
+    return True
+
+
 def as_operator(node: fx.Node) -> None:
-    """Autocast widens the result. That is left out if it only goes to convolutions, perhaps through a `cat`."""
-    repeats, x = nearest_repeats(node), node.args[0] if node.args else None
-    if not (repeats and example(x).is_floating_point()):
+    """Autocast widens the result, which is left out where nothing would notice."""
+    op, x = Upsample(repeats) if (repeats := nearest_repeats(node)) else _linear(node), next(iter(node.args), None)
+    if not (op and x is not None and example(x).is_floating_point()):
         return
-    dtype = example(x).dtype
-    if example(node).dtype is not dtype:
-        cat = idioms.only_reader(node, "cat", "concat")
-        parts: Any = cat.args[0] if cat and cat.args else [node]
-        if not _is_convolved(cat or node, dtype) or any(
-            example(one).dtype is not dtype for one in parts if one is not node
-        ):
+    dtype, is_linear = example(x).dtype, op.align_corners is not None
+    if example(node).dtype is dtype:
+        if not (is_linear or all(recognise(user) for user in node.users)):
             return
-        for widened in (node, cat) if cat else (node,):
-            _narrow(widened, dtype)
-    elif not all(recognise(user) for user in node.users):
-        return
-    op = Upsample(repeats)
+    elif not _is_cast_back(node, dtype):
+        if not (is_linear and example(node).dtype is torch.float32):
+            return
+        op = replace(op, widens=True)
     idioms.replace(node, Named("upsample", op.reference, op), x)

@@ -159,15 +159,22 @@ class Slice(_Operator, name="slice"):
         return x[:, self.start : self.stop]
 
 
+LINEAR_MODES = ("linear", "bilinear", "trilinear")
+
+
 @dataclass(frozen=True)
 class Upsample(_Operator, name="upsample"):
-    """Repeats each position so often along each axis. The type stays, even under autocast."""
+    """Enlarges each axis so many times. The type stays, even under autocast, unless it `widens` to fp32."""
 
     repeats: tuple[int, ...]
+    align_corners: bool | None = None  # of linear interpolation. None repeats each position.
+    widens: bool = False
 
     def reference(self, x: Tensor) -> Tensor:
+        mode = "nearest" if self.align_corners is None else LINEAR_MODES[len(self.repeats) - 1]
         with torch._C._DisableAutocast():
-            return F.interpolate(x, scale_factor=tuple(map(float, self.repeats)))
+            factors = tuple(map(float, self.repeats))
+            return F.interpolate(x.float() if self.widens else x, None, factors, mode, self.align_corners)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from .operators import (
     Node,
     Scale,
     Slice,
+    Upsample,
 )
 
 _ORDER = (Conv, BatchNorm, GroupNorm, Scale, Add, Activation, MaxPool)
@@ -106,6 +107,8 @@ def _links(nodes: Sequence[Node], visible: Collection[int], apart: Collection[No
     for node in reversed(nodes):
         if isinstance(node.op, Slice):
             leads = node.output not in visible and all(readers[node.output])
+        elif isinstance(node.op, Upsample) and node.op.align_corners is not None:  # torch's kernel is slow
+            leads = not made.isdisjoint(node.images)
         elif isinstance(node.op, Add):  # an operand from elsewhere may be in any layout
             leads = any(readers[node.output]) and made.issuperset(node.images)
         else:

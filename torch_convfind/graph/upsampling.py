@@ -1,13 +1,14 @@
-"""Nearest-neighbour upsampling as one pass, which may write its slice of a concatenation."""
+"""Upsampling as one pass, which may write its slice of a concatenation."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
+from ..algorithms.passes.interpolate import LONGEST_SIDE, interpolate
 from ..algorithms.passes.repeat import repeat
 from ..core.device import Device
 from ..core.plan import Plan
@@ -22,10 +23,10 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Repeat:
-    small: View
-    large: View
-    dtype: torch.dtype
+class Enlarge:
+    op: Upsample
+    small: Operand
+    large: Operand
     backward: bool = False
 
     @property
@@ -33,19 +34,22 @@ class Repeat:
         return ("large" if self.backward else "small",)
 
     def outputs(self, target: Device) -> Mapping[str, Operand]:
-        name, view = ("small", self.small) if self.backward else ("large", self.large)
-        return {name: Operand(view, self.dtype)}
+        return {"small": self.small} if self.backward else {"large": self.large}
 
     def plan(self, target: Device) -> Plan:
-        return repeat(self.small, self.large, self.dtype, target, self.backward)
+        if self.op.align_corners is None:
+            return repeat(self.small.view, self.large.view, self.small.dtype, target, self.backward)
+        return interpolate(self.small, self.large, self.op.repeats, self.op.align_corners, self.backward)
 
     def differentiate(self, backward: Backward, step: Step, grad: Value) -> None:
-        grad = backward.steps.readable(grad, dense_like(self.large), self.dtype)
-        work = Repeat(dense_like(self.small), grad.view, self.dtype, backward=True)
+        grad = backward.steps.readable(grad, dense_like(self.large.view), self.large.dtype)
+        small = Operand(dense_like(self.small.view), self.small.dtype)
+        work = replace(self, small=small, large=grad.operand, backward=True)
         backward.give(step.inputs["small"], backward.steps.add(work, large=grad)["small"])
 
     def __str__(self) -> str:
-        return "gradient of upsample" if self.backward else "pass upsample"
+        name = "upsample" if self.op.align_corners is None else "linear upsample"
+        return f"gradient of {name}" if self.backward else f"pass {name}"
 
 
 def write(node: Node, x: Value, steps: Steps, placement: Placement) -> Value:
@@ -56,5 +60,9 @@ def write(node: Node, x: Value, steps: Steps, placement: Placement) -> Value:
     large = View.dense((samples, channels, *sizes), channels_last=True)
     if not (x.aligned and can_be_cut(*x.operand, channels) and can_be_cut(large, x.dtype)):
         raise Unfit(node, "the image is not channels-last, or not of whole vectors")
-    into = placement.place(node.output, large, x.dtype)
-    return steps.add(Repeat(x.view, into.view if into else large, x.dtype), into, small=x)["large"]
+    if node.op.align_corners is not None and any(side > LONGEST_SIDE for side in large.shape[2:]):
+        raise Unfit(node, f"a side of its result is over {LONGEST_SIDE}")
+    dtype = torch.float32 if node.op.widens else x.dtype
+    into = placement.place(node.output, large, dtype)
+    work = Enlarge(node.op, x.operand, Operand(into.view if into else large, dtype))
+    return steps.add(work, into, small=x)["large"]
