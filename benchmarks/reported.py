@@ -62,7 +62,7 @@ def measure(problem: cf.Problem, where: torch.device) -> Row:
         return list(seeded_inputs(problem, where).values())
 
     ranking = [] if torch.backends.cudnn.deterministic else cf.find(problem)
-    candidate, _ = decide(problem, where, state.scope, calls=1, is_first=True)
+    candidate = decide(problem, where, state.scope, calls=1, is_first=True).candidate
     functions, operands = [stock, candidate.load(where).run], make_operands()
     once = functools.partial(rough_us, operands=operands)
     if min(once(stock), once(stock)) > _LONG_US:
