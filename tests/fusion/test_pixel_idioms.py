@@ -243,6 +243,7 @@ VIDEO = {
     ),
     "hunyuan": (lambda: HunyuanVideoUpsampleCausal3D(8), "pass upsample + pad"),
     "ltx": (lambda: LTXVideoResnetBlock3d(8, is_causal=False), "rms_norm + silu + pad"),
+    "ltx with a shortcut": (lambda: LTXVideoResnetBlock3d(8, 16, is_causal=False), "pass layer_norm + copy"),
 }
 
 

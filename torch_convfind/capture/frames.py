@@ -21,14 +21,14 @@ def extend(after: fx.Node, border: Border, x: Any, earlier: fx.Node | None = Non
     return idioms.insert(after, Named("pad", op.reference, op, pure=True), x, earlier)
 
 
-def parts_in_depth(node: Any) -> list[fx.Node]:
+def parts_in_depth(node: Any, or_empty: bool = False) -> list[fx.Node]:
     """Of a `cat` along the first spatial axis."""
     given = arguments(node, dim=0) if name_of(node) in ("cat", "concat", "concatenate") else None
     if not (given and isinstance(node.args[0], list | tuple) and given.dim in (2, 2 - example(node).dim())):
         return []
     fakes = [example(one) for one in node.args[0]]
-    is_plain = all(one.dim() == example(node).dim() and one.is_floating_point() and one.numel() for one in fakes)
-    return list(node.args[0]) if is_plain else []
+    is_plain = all(one.dim() == example(node).dim() and one.is_floating_point() for one in fakes)
+    return list(node.args[0]) if is_plain and (or_empty or all(one.numel() for one in fakes)) else []
 
 
 def _index(node: Any) -> Any:

@@ -32,8 +32,8 @@ def _copies(parts: list[fx.Node], x: fx.Node, edge: tuple[slice, ...]) -> int | 
 
 def _fold_cat(node: Any) -> fx.Node:
     """Copies of the first and last frames are replicated padding. Any other frames before the image are a cache."""
-    parts = parts_in_depth(node)
-    if len(parts) < 2:
+    parts = parts_in_depth(node, or_empty=True)  # a filter of one frame gets no copies, by the same code
+    if len(parts) < 2 or not example(node).numel():
         return node
     ones, rest = (1,) * (example(node).dim() - 2), ((0, 0),) * (example(node).dim() - 3)
     for place, x in enumerate(parts):
@@ -41,7 +41,7 @@ def _fold_cat(node: Any) -> fx.Node:
         after = _copies(parts[place + 1 :], x, LAST)
         if before is not None and after is not None and aliases.is_undisturbed(x, node, x):
             return aliases.supplant(node, extend(node, Border(((before, after), *rest), ones, "replicate"), x))
-    if len(parts) > 2:
+    if len(parts_in_depth(node)) != 2:
         return node
     return aliases.supplant(node, extend(node, Border(((0, 0), *rest), ones), parts[1], parts[0]))
 

@@ -33,7 +33,7 @@ def _described(tail: PixelTail) -> list[str]:
 
 def border_name(border: Border, has_earlier: bool) -> str:
     present = {"upsample": max(border.repeats) > 1, "cat": has_earlier, "pad": border.pads}
-    return " + ".join(name for name, is_there in present.items() if is_there)
+    return " + ".join(name for name, is_there in present.items() if is_there) or "copy"
 
 
 @dataclass(frozen=True)
