@@ -42,7 +42,7 @@ def forget():
 def forget_plans():
     loading.loaders.clear()
     lone.lones.clear()
-    for single in (layout.copy_in, directions.sum_of):
+    for single in (layout.copy_in, layout.shuffled, directions.sum_of):
         single.lowerings.clear()
         single.programs.clear()
     fused._region.cache_clear()

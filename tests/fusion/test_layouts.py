@@ -11,8 +11,9 @@ from torch_convfind.capture import layouts
 from torch_convfind.core.problem import Operand
 from torch_convfind.core.view import View
 from torch_convfind.graph.loading import loader_for
+from torch_convfind.graph.shuffling import Shuffle
 from torch_convfind.graph.steps import Copy, Value
-from torch_convfind.ops.layout import relaid
+from torch_convfind.ops.layout import merged, relaid
 
 from .compare import Block, assert_agree, fused_with, image, operators_run, twins
 from .test_models import SMALL
@@ -215,3 +216,25 @@ def test_one_kernel_turns_and_casts_a_weight(kernels, shape, types):
         torch.testing.assert_close(
             loader_for(copy, w.device).load().run(source)[0], wanted, rtol=0, atol=0, check_stride=True
         )
+
+
+@pytest.mark.parametrize(
+    ("shape", "factors", "dtype"),
+    [
+        ((2, 16, 3, 5, 7), (2, 2, 2), torch.bfloat16),
+        ((1, 8, 1, 4, 3), (1, 2, 3), torch.float16),
+        ((3, 4, 9, 11), (4, 4), torch.float32),
+    ],
+)
+def test_depth_to_space_is_one_pass_of_ours(kernels, shape, factors, dtype):
+    (samples, channels, *sides), rank = shape, len(factors)
+    deep = torch.randn(samples, *sides, channels, *factors, device=kernels).to(dtype).flatten(rank + 1).movedim(-1, 1)
+    pairs = (axis for place in range(rank) for axis in (2 + rank + place, 2 + place))
+    spread, counts = deep.unflatten(1, (channels, *factors)).permute(0, 1, *pairs), [1, 1, *[2] * rank]
+    expected = spread.reshape(samples, channels, *(side * factor for side, factor in zip(sides, factors, strict=True)))
+    assert torch.equal(merged(spread, counts), expected)
+    assert "copy_" not in operators_run(lambda: merged(spread, counts))
+    work = Shuffle(Value.of(deep).operand, factors)
+    assert torch.equal(work.in_torch(deep)[0], expected)
+    turned = spread.transpose(-1, -3)
+    assert torch.equal(merged(turned, counts).flatten(), turned.flatten())

@@ -8,11 +8,13 @@ import torch
 
 from torch_convfind.algorithms import registry
 from torch_convfind.algorithms.passes import batchnorm, expansion
+from torch_convfind.algorithms.passes.interpolate import interpolate
 from torch_convfind.algorithms.passes.tail import Norm, Pool, Slope, Tail
 from torch_convfind.core.device import Device
 from torch_convfind.core.epilogue import Op
-from torch_convfind.core.problem import DIRECTIONS
+from torch_convfind.core.problem import DIRECTIONS, Operand
 from torch_convfind.core.view import View
+from torch_convfind.graph.shuffling import Shuffle
 from torch_convfind.runtime import compiler, source
 
 from ..harness import half_problem
@@ -56,12 +58,15 @@ def _tail(channels, **changes):
 def _passes(device):
     plain, pooled, wide = _tail(64), _tail(64, pool=Pool(3, 2, 1)), _tail(128, slope=Slope.FROM_OUTPUT)
     volume = half_problem((2, 16, 4, 8, 8), (16, 16, 3, 3, 3), channels_last=False)
+    large = View.dense((32, 64, 112, 112), channels_last=True)
     plans = [
         *(batchnorm.forward(tail, device)[0] for tail in (plain, pooled)),
         batchnorm.backward(pooled, device, True)[0],
         expansion.forward(wide, 32, device)[0],
         expansion.backward(wide, View.dense((128, 32, 1, 1)), device)[0],
         next(registry.candidates("igemm_sm80", volume, device)).plan,
+        interpolate(Operand(plain.view, plain.dtype), Operand(large, torch.float32), (2, 2), True, True),
+        Shuffle(Operand(plain.view, plain.dtype), (2, 2)).plan(device),
     ]
     for plan in plans:
         assert_launchable(plan, device)

@@ -11,8 +11,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..core.problem import VECTOR_BYTES
 from ..core.view import View
 from ..graph import hardware
+from ..graph.shuffling import MOST_PIXELS, Shuffle
 from ..graph.steps import Steps, Value
 from .directions import bare_apply
 from .eligibility import is_ordinary, is_readable
@@ -77,8 +79,34 @@ def merged(tensor: Tensor, counts: Sequence[int]) -> Tensor:
     """A reshape that makes one axis of each `counts` neighbours. What it has to copy, it copies to channels-last."""
     first, second, *_ = ends = list(itertools.accumulate(counts))
     samples, channels, *space = (math.prod(tensor.shape[start:end]) for start, end in itertools.pairwise([0, *ends]))
+    if set(counts[2:]) == {2} and (deep := _before_shuffling(tensor, samples, channels, second)) is not None:
+        return shuffled(deep, tuple(tensor.shape[second + 1 :: 2]))
     pixels = tensor.permute(*range(first), *range(second, tensor.dim()), *range(first, second))
     return pixels.reshape(samples, *space, channels).movedim(-1, 1)
+
+
+def _before_shuffling(tensor: Tensor, samples: int, channels: int, start: int) -> Tensor | None:
+    """The channels-last image of which it is a view, if our pass can shuffle that. From `start`, axes are in pairs."""
+    if not is_ordinary(tensor) or tensor.requires_grad or hardware.lacks_passes(tensor.device):
+        return None
+    sides, factors = tensor.shape[start::2], tensor.shape[start + 1 :: 2]
+    is_whole = not (channels * tensor.itemsize % VECTOR_BYTES or tensor.data_ptr() % VECTOR_BYTES)
+    if not (is_whole and 1 < math.prod(factors) <= MOST_PIXELS and 0 < samples * math.prod(sides) < 1 << 31):
+        return None
+    deep = View.dense((samples, channels * math.prod(factors), *sides), channels_last=True)
+    inner = View.dense((channels, *factors)).strides
+    pairs = (stride for pair in zip(deep.strides[2:], inner[1:], strict=True) for stride in pair)
+    wanted = View((samples, channels, *tensor.shape[start:]), (deep.strides[0], inner[0], *pairs))
+    # Axes of size one may stand anywhere before `start`.
+    views = (tensor.shape, tensor.stride()), wanted
+    found, expected = ([pair for pair in zip(*view, strict=True) if pair[0] != 1] for view in views)
+    is_served = found == expected and hardware.target(tensor.device).type == "cuda"
+    return image if is_served and is_readable(image := tensor.as_strided(*deep)) else None
+
+
+@OnOneImage
+def shuffled(steps: Steps, image: Value, factors: Any) -> Value:
+    return steps.add(Shuffle(image.operand, factors), deep=image)["wide"]
 
 
 @OnOneImage
