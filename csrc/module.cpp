@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "launch/bound.h"
+#include "launch/fingerprint.h"
 #include "launch/sequence.h"
 #include "launch/signature.h"
 
@@ -49,8 +50,8 @@ py::object function_of_tensors(Callable callable) {
 }
 
 py::object bind(const Program& program, size_t inputs, py::object empty, py::object queue,
-                std::vector<py::tuple> layouts, size_t outputs) {
-  BoundProgram bound{program, inputs, empty, queue, layouts, outputs};
+                std::vector<py::tuple> layouts, size_t outputs, py::list raw) {
+  BoundProgram bound{program, inputs, empty, queue, layouts, outputs, raw};
   for (const py::tuple& layout : layouts) bound.bytes.push_back(BoundProgram::bytes_of(layout));
   return function_of_tensors(std::move(bound));
 }
@@ -75,6 +76,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("signer", [](std::vector<Signer::Setting> settings, py::object precision, std::vector<py::object> plain) {
     return function_of_tensors(Signer{settings, precision, plain});
   });
+  module.def("fingerprint", [](py::handle root, py::handle kept) { return Fingerprint(*reader, kept).of(root.ptr()); });
   module.def("sequence", &sequence);
   py::class_<Program>(module, "Program")
       .def(py::init<std::string, const std::vector<uintptr_t>&, uintptr_t>())

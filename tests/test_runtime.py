@@ -1,5 +1,6 @@
 """The launcher over a mock driver, the compiler and its cache."""
 
+import contextlib
 import ctypes
 import os
 import struct
@@ -143,3 +144,24 @@ def test_small_buffers_that_python_never_sees_share_a_few_tensors(monkeypatch):
     middle, last = executable.sequence(1, 14, steps, [4, 13])([torch.arange(4.0)])
     assert (middle.tolist(), last.tolist()) == ([0, 8, 16, 24], [32 * (64 * n + 1) for n in range(4)])
     assert sorted(made) == [(4,)] * 3 + [(1 << 20,)] * 3
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_large_buffers_that_only_kernels_see_are_bare_memory_and_all_given_back(monkeypatch, fails):
+    live, sizes = {}, []
+
+    def allocate(size, stream):
+        sizes.append(size)
+        memory = torch.empty(size, dtype=torch.uint8)
+        live[memory.data_ptr()] = memory
+        return memory.data_ptr()
+
+    free = live.pop
+    monkeypatch.setattr(executable, "_raw_allocator", lambda _: [allocate, free])
+    double = on_mock(scale(Address("x"), Address("t"), 4.0), scale(Address("t"), Address("y"), 0.5), t=300 << 10).entry
+    steps = [(double, [slot], [slot + 1], [slot]) for slot in (1, 2, 3)]
+    if fails:
+        steps[2] = (lambda: 1 / 0, [], [4], [])
+    with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+        assert executable.sequence(1, 5, steps, [4])([torch.arange(4.0)])[0].tolist() == [0, 8, 16, 24]
+    assert (sizes, live) == ([300 << 10] * (3 - fails), {})

@@ -10,6 +10,7 @@ _Step = tuple[Callable[..., list[Any]], Sequence[int], Sequence[int], Sequence[i
 def signer(
     settings: Sequence[_Setting], precision: Callable[[], object] | None, plain: Sequence[type]
 ) -> Callable[..., bytes | None]: ...
+def fingerprint(module: object, kept: list[object] | None) -> bytes | None: ...
 def sequence(
     inputs: int, slots: int, steps: Sequence[_Step], results: Sequence[int]
 ) -> Callable[[list[Any]], list[Any]]: ...
@@ -36,4 +37,5 @@ class Program:
         queue: Callable[[], int],
         layouts: Sequence[tuple[Any, ...]],
         outputs: int,
+        raw: list[Callable[..., Any]],
     ) -> Callable[..., list[Any]]: ...

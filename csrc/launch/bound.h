@@ -19,6 +19,7 @@ struct BoundProgram {
   pybind11::object empty, queue;
   std::vector<pybind11::tuple> layouts;
   size_t outputs;
+  pybind11::list raw;              // as `bare_buffer` takes it, or empty
   std::vector<size_t> bytes = {};  // of each layout
 
   static size_t bytes_of(const pybind11::tuple& layout) {
@@ -34,6 +35,8 @@ struct BoundProgram {
   // With a `pool`, it need not be a tensor.
   Buffer allocate(const TensorReader& reader, size_t number, Pool* pool) const {
     if (pool && bytes[number] && bytes[number] <= Pool::kMostBytes) return pool->take(reader, empty, bytes[number]);
+    if (pool && bytes[number] && !raw.empty())
+      return bare_buffer(raw, bytes[number], checked(PyObject_CallNoArgs(queue.ptr())));
     pybind11::object tensor = checked(PyObject_Call(empty.ptr(), layouts[number].ptr(), nullptr));
     return {tensor, reader.address_of(tensor)};
   }

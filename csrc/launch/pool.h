@@ -7,11 +7,27 @@
 
 namespace convfind {
 
-// A tensor or None, or some bytes of a tensor, which then lives as long as any of its pieces.
+// A tensor or None, bare memory, or some bytes of a tensor, which then lives as long as any of its pieces.
 struct Buffer {
   pybind11::object owner;
   uintptr_t address = 0;
 };
+
+// Memory with no tensor round it, which takes the host half as long to get and to give back. `raw` holds the
+// allocator's `allocate(bytes, stream)` and `free(address)`, and the second must outlive the buffer.
+inline Buffer bare_buffer(const pybind11::list& raw, size_t bytes, pybind11::handle stream) {
+  const pybind11::int_ size(bytes);
+  PyObject* const arguments[] = {size.ptr(), stream.ptr()};
+  const pybind11::object address = checked(PyObject_Vectorcall(PyList_GET_ITEM(raw.ptr(), 0), arguments, 2, nullptr));
+  void* const memory = PyLong_AsVoidPtr(address.ptr());
+  pybind11::object owner = checked(PyCapsule_New(memory, nullptr, [](PyObject* capsule) {
+    const pybind11::error_scope pending;
+    const pybind11::int_ freed(reinterpret_cast<uintptr_t>(PyCapsule_GetPointer(capsule, nullptr)));
+    Py_XDECREF(PyObject_CallOneArg(static_cast<PyObject*>(PyCapsule_GetContext(capsule)), freed.ptr()));
+  }));
+  PyCapsule_SetContext(owner.ptr(), PyList_GET_ITEM(raw.ptr(), 1));
+  return {owner, reinterpret_cast<uintptr_t>(memory)};
+}
 
 // For one run on one stream.
 class Pool {

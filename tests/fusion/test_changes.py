@@ -13,6 +13,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import torch_convfind as cf
+from torch_convfind.capture import fusing
+from torch_convfind.capture.wrapping import FUSED
 
 from .compare import WHOLE, Block, assert_agree, fused_with, image, operators_run, reasons, twins, wired
 
@@ -219,3 +221,59 @@ def test_overrides(rewrite, override, set_first):
         assert_agree(stock, rewrite(ours) if set_first else ours, image())
         assert not torch.allclose(copy.deepcopy(stock)(image()), usual)
     assert_agree(stock, ours, image())
+
+
+class Asking(nn.Module):
+    """Its result shows each thing that it asks about."""
+
+    def __init__(self):
+        super().__init__()
+        self.block, self.factor, self.sides, self.names = Block(), 1, (1, 2), ["a"]
+        self.first, self.second = (nn.Parameter(torch.ones(1, 1, 1, 1, dtype=torch.float64)) for _ in range(2))
+
+    def forward(self, x, other):
+        weight, relu = self.first, self.block.relu
+        answers = (
+            *(weight is self.second, weight is other, weight.requires_grad, weight.dtype is torch.float64),
+            *(weight.dim() == 4, type(self.factor) is int, hasattr(relu, "extra"), type(relu) is nn.ReLU),
+            *(self.factor, sum(self.sides), len(self.names), len(self.block._modules)),
+        )
+        return self.block(x) + sum(2**place * answer for place, answer in enumerate(answers))
+
+
+def _twice(model, _):
+    for step in (0.25, 0.5):  # the second number is likely to lie where the first did
+        model.factor = 3 + step
+
+
+@pytest.mark.oldest
+def test_changes_are_noticed_once_the_modules_guards_are_skipped(monkeypatch):
+    changes = [
+        lambda model, _: setattr(model, "factor", 1.0),
+        _twice,
+        lambda model, _: setattr(model, "sides", (1, 3)),
+        lambda model, _: model.names.append("b"),
+        lambda model, _: model.first.requires_grad_(False),
+        lambda model, _: setattr(model.first, "data", model.first.data.float()),
+        lambda model, _: setattr(model.first, "data", model.first.data[0]),
+        lambda model, _: setattr(model.block.relu, "__class__", type("Other", (nn.ReLU,), {})),
+        lambda model, _: setattr(type(model.block.relu), "extra", None),
+        lambda model, _: model.block.add_module("spare", nn.Identity()),
+        lambda model, given: given.__setitem__(1, model.first),
+        lambda model, _: setattr(model, "second", model.first),
+    ]
+    monkeypatch.setattr(fusing, "_DEBT_A_CAPTURE", 0)
+    models = twins(Asking())
+    inputs = [[image(2, 4, 5, 5), nn.Parameter(model.first.detach().clone())] for model in models]
+    for change in changes:
+        with torch.no_grad():
+            for _ in range(2):
+                before = models[1](*inputs[1])
+            guards = vars(models[1])[FUSED].captures[0]._guards
+            with mock.patch.object(guards.all, "guard_manager", None):
+                models[1](*inputs[1])
+            for model, given in zip(models, inputs, strict=True):
+                change(model, given)
+            expected, found = (model(inputs[1][0], given[1]) for model, given in zip(models, inputs, strict=True))
+        torch.testing.assert_close(found, expected)
+        assert (found - before).abs().min() > 0.5

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import OptimizedModule, config, convert_frame, utils
-from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -26,6 +25,7 @@ from ..ops.region import Region
 from . import caches, comparisons, from_fx
 from .calls import TORCH_FOLDER, example
 from .from_fx import Placed
+from .guards import Guards
 from .modules import namer
 from .varying import Varying
 from .watch import Watch
@@ -57,14 +57,6 @@ def _call(forward: Method, block: nn.Module, args: tuple[Any, ...], kwargs: dict
     return forward(block, *args, **kwargs)
 
 
-class _Guards(CheckFunctionManager):
-    is_alive = True
-
-    def invalidate(self, obj_str: str) -> None:
-        """An object that is known by its id has been freed."""
-        self.is_alive = False
-
-
 class History:
     """What Dynamo remembers between captures of one block, to make the sizes that change symbolic."""
 
@@ -94,16 +86,15 @@ class Capture:
                     if not code.co_filename.startswith(TORCH_FOLDER) and {"grad_fn", "is_leaf"} & {*code.co_names}:
                         raise Refused(f"{code.co_name} reads a tensor's autograd history")
                 self._watch = Watch(self._block, list(graph.traced_code), self._names)
-                self._guards = _Guards(history.code, graph)
+                self._guards = Guards(history.code, graph, self._block)
         except Exception as error:
             raise Refused(_explained(error)) from None
         finally:
             del self._block, self._given
-        self._check = self._guards.guard_manager.check
         self.run = caches.with_handles(types.FunctionType(output.bytecode, scope), self._slots)
 
     def fits(self, arguments: dict[str, Any]) -> bool:
-        return self._guards.is_alive and self._watch.holds() and self._check(arguments)
+        return self._watch.holds() and self._guards.hold(arguments)
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         for node in module.graph.nodes:

@@ -18,7 +18,7 @@ from ..core.view import View
 from . import driver
 from .binding import Arguments, Binding, Buffers, arguments_of, layouts_of
 
-signer, sequence = _C.signer, _C.sequence
+signer, sequence, fingerprint = _C.signer, _C.sequence, _C.fingerprint
 signature = signer([], None, [])
 """Of tensors and Nones: bytes that are equal exactly when one plan serves both lists, or None if one is unreadable."""
 
@@ -70,6 +70,14 @@ def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return on_device
 
 
+@functools.cache
+def _raw_allocator(device: torch.device) -> list[Callable[..., Any]]:
+    """What `torch.cuda.caching_allocator_alloc` and its `delete` call. They work on the current device."""
+    if device.type != "cuda" or torch.cuda.device_count() > 1:
+        return []
+    return [torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete]
+
+
 def allocating(operand: Operand, device: torch.device) -> Callable[[], list[torch.Tensor]]:
     """A step of a `sequence`, as is the next."""
     empty, ((shape, strides), dtype) = _allocator(device), operand
@@ -106,7 +114,7 @@ class Bound:
             (steps, inputs, layouts, outputs), gpu = self._binding, self._gpu
             queue = gpu.current_stream if gpu else torch.get_num_threads
             self._entry = _program(steps, self._label, gpu).bind(
-                inputs, _allocator(self._device), queue, layouts, outputs
+                inputs, _allocator(self._device), queue, layouts, outputs, _raw_allocator(self._device)
             )
         return self._entry
 
@@ -157,8 +165,8 @@ class Executable:
         self._native = None
         if len(stages) == 1 and not isinstance(stages[0], Call):
             inputs = len(self._names) - len(self._outputs)
-            layouts = layouts_of(self._outputs, self._workspace_bytes)
-            self._native = stages[0].bind(inputs, self._empty, self._queue, layouts, len(self._outputs))
+            layouts, raw = layouts_of(self._outputs, self._workspace_bytes), _raw_allocator(self.device)
+            self._native = stages[0].bind(inputs, self._empty, self._queue, layouts, len(self._outputs), raw)
         self._lone_call = len(stages) == 1 and [getattr(stages[0], "returns", None)] == list(self._outputs)
 
     @property
