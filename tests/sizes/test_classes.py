@@ -207,3 +207,11 @@ def test_a_passing_size_is_spared_cudnns_set_up_unless_ours_is_far_slower(monkey
     new, recurring = (choosing.decide(near, torch.device("cpu"), state.scope, calls, False) for calls in (1, 32))
     assert (new.terms.verdict.solver, new.terms.is_stopgap) == (passing, passing != "aten")
     assert recurring.terms.verdict.solver == "aten"
+
+
+def test_a_known_layer_leaves_an_input_that_is_too_short_to_stock():
+    x, w = torch.randn(2, 4, 9), torch.randn(8, 4, 5)
+    assert cf.conv1d(x, w, dilation=2).shape == (2, 8, 1)
+    with pytest.raises(RuntimeError, match="Kernel size"):
+        cf.conv1d(x[..., :8].contiguous(), w, dilation=2)
+    assert cf.conv1d(x[:0], w, dilation=2).shape == (0, 8, 1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -189,6 +190,17 @@ class Problem:
             self._validate_pixelwise()
         if self.frames:
             self._validate_frames(self.frames)
+
+    def __hash__(self) -> int:
+        """Kept, because a new size goes into several tables."""
+        known = self.__dict__
+        if "_hash" not in known:
+            known["_hash"] = hash(_fields_of(self))
+        return known["_hash"]
+
+    def __getstate__(self) -> dict[str, object]:
+        """Another process hashes strings differently."""
+        return {name: value for name, value in vars(self).items() if name != "_hash"}
 
     @property
     def _is_16_bit_on_gpu(self) -> bool:
@@ -483,3 +495,6 @@ class Problem:
         ]
         before = (self.frames,) if self.frames else self.prologue
         return " ".join(words + [f"{op}>" for op in before] + [f"+{op}" for op in self.epilogue])
+
+
+_fields_of = operator.attrgetter(*(field.name for field in fields(Problem)))

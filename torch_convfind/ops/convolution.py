@@ -33,7 +33,7 @@ class Layer:
         self.lone, self._sizes = lone, sizes
         self._forward: dict[int, Program] = {}  # by a scope's table of choices, as are the next two
         self._shortcuts: dict[int, Shortcut] = {}
-        self.backward: BoundedDict[tuple[bytes | None, int], Program] = BoundedDict(8)
+        self.backward: dict[tuple[bytes | None, int], Program] = BoundedDict(8) if lone.learns else {}
 
     def run(self, scope: Scope, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         program, lone = self._forward.get(table := id(scope.choices)), self.lone

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -36,8 +37,14 @@ class Lone:
         self.wanted = [one is not None and one.requires_grad and torch.is_grad_enabled() for one in (x, w, bias)]
         self.learns, self._image = any(self.wanted), Image.of(x)
         self._parameters = {name: Value.of(one) for name, one in (("w", w), ("bias", bias)) if one is not None}
+        axes = zip(w.shape[2:], problem.geometry.dilation, problem.geometry.padding, strict=True)
+        self._least_sizes = 1, 1, *(max(1, (taps - 1) * gap + 1 - 2 * pad) for taps, gap, pad in axes)
         self.forward = Lowering(self._write_forward, x.device)
         self._backward: BoundedDict[Hashable, Lowering] = BoundedDict(16)
+
+    def fits(self, x: Tensor) -> bool:
+        """True only if an image of these sizes leaves an output."""
+        return not self.problem.geometry.transposed and all(map(operator.ge, x.shape, self._least_sizes))
 
     def _write_forward(self, sizes: Sizes, _: Accepts) -> Routine:
         (x,), problem, steps = values([self._image], sizes), self.problem, Steps(hardware.target(self.device))
@@ -102,14 +109,25 @@ def _stock_layout(x: Tensor, w: Tensor, geometry: Geometry) -> bool | None:
         return None
 
 
+def _has_rows_inside(tensor: Tensor) -> bool:
+    """Then no backend takes it for channels-last."""
+    strides = tensor.stride()
+    return strides[-1] == 1 < strides[1] and tensor.shape[-1] > 1
+
+
 lones: BoundedDict[Hashable, Lone] = BoundedDict(2048)
 
 
 def lone_for(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Lone | None:
     parameters = (w,) if bias is None else (w, bias)
-    if not is_readable(x, *parameters) or (channels_last := _stock_layout(x, w, geometry)) is None:
+    if not is_readable(x, *parameters):
         return None
-    if (lone := lones.get(key := (whole_call(w, bias), geometry, channels_last, Image.of(x, x.requires_grad)))) is None:
+    kind = whole_call(w, bias), geometry, Image.of(x, x.requires_grad)
+    if _has_rows_inside(x) and _has_rows_inside(w) and (lone := lones.get((*kind, False))) and lone.fits(x):
+        return lone  # asking stock for its layout would be a tenth of the cost of a new size
+    if (channels_last := _stock_layout(x, w, geometry)) is None:
+        return None
+    if (lone := lones.get(key := (*kind, channels_last))) is None:
         with torch.no_grad():
             problem = describe("fwd", geometry, (BIAS,) * (bias is not None), (x, *autocast(*parameters)), None)
         if problem:
