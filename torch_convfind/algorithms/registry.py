@@ -58,6 +58,8 @@ TUNED: tuple[Solver, ...] = (
     CpuDense(),
 )
 
+_WITH_ANY_SIZE, _FIRST_FEW = ("depthwise", "thin", "grouped"), 3
+
 ENTRY_POINT_GROUP = "torch_convfind.solvers"
 
 _solvers: dict[str, Solver] = {}
@@ -169,9 +171,16 @@ class Candidate:
 
 
 @remembered(256)
-def _tuned_configs(solver: Solver, problem: Problem, device: Device) -> tuple[Config, ...]:
+def _listed(solver: Solver, problem: Problem, device: Device, count: int | None) -> tuple[Config, ...]:
     """Ordering them takes milliseconds, and one Find asks a dozen times."""
-    return tuple(for_problem(solver, problem).configs(problem, device))
+    return tuple(itertools.islice(for_problem(solver, problem).configs(problem, device), count))
+
+
+def _tuned_configs(solver: Solver, problem: Problem, device: Device) -> Iterator[Config]:
+    """Those for any size take far longer to find, and are never among the first few."""
+    first = _listed(solver, problem, device, _FIRST_FEW) if solver.name.startswith(_WITH_ANY_SIZE) else ()
+    yield from first
+    yield from _listed(solver, problem, device, None)[len(first) :]
 
 
 def candidates(name: str, problem: Problem, device: Device, everything: bool = True) -> Iterator[Candidate]:
