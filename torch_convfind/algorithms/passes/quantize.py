@@ -61,6 +61,9 @@ def _with_frames_by_a_pass(plan: Plan, frames: Operand, device: Device) -> Plan:
     if not isinstance(start := copy.params.get("channels_last"), Address):
         return plan
     view, dtype = View.dense(frames.view.shape, channels_last=True), frames.dtype
+    if frames.view.is_channels_last and isinstance(source := copy.params["strided"], Address):  # they need no copy
+        moving = pointwise(Tail(view, dtype, dtype), device, source.buffer)[0].shifted({_OUT: start.offset})
+        return Plan(tuple(others), plan.scratch) + moving
     steps = (*others, replace(copy, params={**copy.params, "channels_last": Address(_FRAMES)}))
     moving = pointwise(Tail(view, dtype, dtype), device, _FRAMES)[0].shifted({_OUT: start.offset})
     return Plan(steps, {**plan.scratch, _FRAMES: view.numel * dtype.itemsize}) + moving
