@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_convfind as cf
+from torch_convfind.capture.wrapping import FUSED
 
 from ..support import only_ours
 from .compare import WHOLE, Block, assert_agree, first, fused_with, image, reasons, twins, wired
@@ -385,3 +386,40 @@ def test_threads_may_trace_and_run_at_once():
     for thread in threads:
         thread.join()
     torch.testing.assert_close(results, [2 * stock(x)] * 15)
+
+
+CONTEXTS = {
+    "nothing": contextlib.nullcontext,
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu"),
+    "a default device": lambda: torch.device("cpu"),
+}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("made_inside", ["nothing", "input", "model and input"])
+@pytest.mark.parametrize("context", CONTEXTS)
+def test_a_repeated_call_is_captured_once(context, made_inside):
+    (stock, fused), x = twins(Block().eval()), image(2, 4, 5, 5)
+    with CONTEXTS[context]():
+        if made_inside == "model and input":
+            stock, fused = twins(Block().eval())
+        for _ in range(3):
+            given = x if made_inside == "nothing" else x.clone()
+            found, expected = fused(given), stock(given)
+            torch.testing.assert_close(found, expected)
+            assert (found.requires_grad, found.is_inference()) == (expected.requires_grad, expected.is_inference())
+    assert len(vars(fused)[FUSED].captures) == 1
+    assert fused_with(fused) == WHOLE
+
+
+@pytest.mark.oldest
+def test_the_default_device_is_obeyed_and_outlives_a_capture():
+    _, fused = wired(lambda self, x: (self.relu(self.bn1(self.conv1(x))), torch.ones(1)))
+    x = image(2, 4, 5, 5)
+    for device in ("meta", "cpu", "meta"):
+        with torch.device(device):
+            assert {fused(x)[1].device.type, torch.ones(1).device.type} == {device}
+            assert fused_with(fused)["conv1"] == WHOLE["conv1"]
+        assert fused(x)[1].is_cpu

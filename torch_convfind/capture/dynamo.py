@@ -47,6 +47,9 @@ _SETTINGS = {
     "reorderable_logging_functions": set(),
 }
 _numbers = itertools.count()
+# Torch 2.11 sets function modes aside itself, and would lose them if that were done twice.
+_DOES_SO = "torch_function_mode_stack_state_mgr" in convert_frame.preserve_global_state(print).__code__.co_names
+_MODES_ASIDE: Any = contextlib.nullcontext() if _DOES_SO else torch_function_mode_stack_state_mgr
 
 
 class Refused(Exception):
@@ -80,7 +83,8 @@ class Capture:
         try:
             with _quietly(), _tracing(history), history.varying.marked(self._block, self._given):
                 frame: Any = (history.code, scope, arguments, vars(builtins), (), self._backend, True, set())
-                output = convert_frame.compile_frame(*frame, frame_state=history.frame)
+                with _MODES_ASIDE:
+                    output = convert_frame.compile_frame(*frame, frame_state=history.frame)
                 graph: Any = output.tracer_output.output_graph
                 for code in graph.traced_code:
                     if not code.co_filename.startswith(TORCH_FOLDER) and {"grad_fn", "is_leaf"} & {*code.co_names}:
@@ -91,6 +95,8 @@ class Capture:
             raise Refused(_explained(error)) from None
         finally:
             del self._block, self._given
+        if not self.fits(arguments):  # or every call would be captured anew
+            raise Refused("Dynamo's guards do not hold for the call that they were made from")
         self.run = caches.with_handles(types.FunctionType(output.bytecode, scope), self._slots)
 
     def fits(self, arguments: dict[str, Any]) -> bool:
@@ -140,8 +146,6 @@ def _tracing(history: History) -> Iterator[None]:
         tracers.trace.is_ours = True
         for context in (
             torch._C._PreserveDispatchKeyGuard(),
-            utils.maybe_disable_inference_mode(),
-            utils.maybe_disable_inference_mode_for_fake_prop(),
             config.patch(settings),
             comparisons.traced_whole(),
             # A number that an operator reads from a tensor, as `full` may, needs no name: the graph runs as it is.
@@ -149,7 +153,6 @@ def _tracing(history: History) -> Iterator[None]:
             compile_context(CompileContext(convert_frame.get_compile_id(history.frame))),
             utils.chromium_event_timed("dynamo", log_pt2_compile_event=True),
             utils.get_metrics_context(),
-            torch_function_mode_stack_state_mgr,
         ):
             stack.enter_context(context)
         yield
