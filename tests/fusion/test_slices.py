@@ -258,6 +258,7 @@ def test_the_compiler_gets_the_gradients_of_parts_from_outside(device):
         def forward(self, x):
             return self.last(torch.cat([x.sin(), x.cos()], 1))
 
+    torch.compiler.reset()  # or an earlier model would have made the channels symbolic
     stock, fused = pair(Joining, device)
     fused.compile(backend="aot_eager", fullgraph=True)
     assert_agree(stock, fused, given(device))
