@@ -37,7 +37,7 @@ MODELS = {
     "hifigan": "HiFi-GAN, inference",
     "rrdb": "Real-ESRGAN, inference",
 }
-MODEL_FILES = ("workloads.json", "models.json", "workloads_volumes.json")
+MODEL_FILES = ("models_wall.json", "workloads.json", "models.json", "workloads_volumes.json")
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
