@@ -6,6 +6,8 @@ first    the first call of `fuse` without `tuning()`, beside the part of a cold 
 untuned  the device time of `fuse` without `tuning()`, once warm, and then tuned
 tuning   the processor time of a first tuning, and for ResNet-50, which has the machine to itself, the wall time
 memory   the host memory that many sizes add
+
+`untuned` and `tuning` have `cudnn.benchmark` on. `first` has it off: the compiler's time leaves out cuDNN's search.
 """
 
 from __future__ import annotations
@@ -44,6 +46,7 @@ LAYERS = {
     "tiny": lambda: nn.Conv1d(4, 8, 3),
 }
 RESNET = "train:resnet50:128"
+UNTUNED = (*MODELS, *OTHERS, RESNET, "train:regnet_y_3_2gf:128", "train:densenet121:128")
 
 
 def with_empty_caches(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -107,6 +110,10 @@ def first_call(name: str, is_patched: bool) -> dict[str, float]:
         cf.patch(layer)
     with turns.tuning() if is_patched else turns.card(shared=True):
         took(4000)
+    with turns.card(shared=True):
+        for length in (3003, 3997, 4999):  # a kernel for ragged lengths may still be compiling
+            took(length)
+        cf.wait()
     with turns.alone():
         before, time_us = calls(), round(1e6 * statistics.median(map(took, range(3001, 5000, 10))), 1)
     return {"ours_us": time_us, "our_share": our_share(before)} if is_patched else {"stock_us": time_us}
@@ -135,6 +142,7 @@ def untuned(name: str) -> dict[str, float]:
             torch.cuda.empty_cache()
         return round(ms, 3)
 
+    torch.backends.cudnn.benchmark = True
     step = step_of(name, "fused")
     with turns.card(shared=True):
         for _ in range(3):  # a fusion is asked for once its parts are ready
@@ -151,6 +159,7 @@ def tuning(name: str) -> dict[str, float]:
     def processor_seconds() -> float:
         return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
+    torch.backends.cudnn.benchmark = True
     step, before = step_of(name, "fused"), processor_seconds()
     if name != RESNET:
         turns.first_step(step, "fused")
@@ -185,9 +194,9 @@ def jobs_of(part: str, arguments: argparse.Namespace) -> list[tuple[str, tuple[A
     if part == "layer":
         return [(name, (first_call, name, on)) for name in LAYERS for on in (False, True)]
     if part == "first":
-        return [(name, (first_step, name, way)) for name in chosen(*MODELS) for way in ("fused", "compiled-stock")]
+        return [(name, (first_step, name, way)) for name in chosen(*UNTUNED) for way in ("fused", "compiled-stock")]
     if part == "untuned":
-        return [(name, (untuned, name)) for name in chosen(*MODELS, *OTHERS)]
+        return [(name, (untuned, name)) for name in chosen(*UNTUNED)]
     if part == "tuning":
         return [(name, (tuning, name)) for name in chosen("yolo11m", "hifigan", RESNET)]
     return [(f"{arguments.sizes} sizes", (added_megabytes, on, arguments.sizes)) for on in (False, True)]

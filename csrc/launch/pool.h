@@ -13,8 +13,8 @@ struct Buffer {
   uintptr_t address = 0;
 };
 
-// Memory with no tensor round it, which takes the host half as long to get and to give back. `raw` holds the
-// allocator's `allocate(bytes, stream)` and `free(address)`, and the second must outlive the buffer.
+// Memory with no tensor round it for the host to make and destroy. `raw` holds the allocator's
+// `allocate(bytes, stream)` and `free(address)`, and the second must outlive the buffer.
 inline Buffer bare_buffer(const pybind11::list& raw, size_t bytes, pybind11::handle stream) {
   const pybind11::int_ size(bytes);
   PyObject* const arguments[] = {size.ptr(), stream.ptr()};

@@ -172,11 +172,15 @@ def test_weights_of_any_layout_are_rounded_as_torch_does(has_long_filters):
 
 @needs_fp8
 @pytest.mark.parametrize("largest", [1, 1000])
-def test_earlier_frames_share_the_scale_of_their_image(largest):
-    earlier, border = Operand(View.dense((1, 16, 2, 3, 4)), torch.half), Border(((1, 0), (0, 0), (0, 0)), (1, 1, 1))
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_earlier_frames_share_the_scale_of_their_image(largest, channels_last):
+    earlier = Operand(View.dense((1, 16, 2, 3, 4), channels_last), torch.half)
+    border = Border(((1, 0), (0, 0), (0, 0)), (1, 1, 1))
     tail = PixelTail.copying((1, 16, 3, 3, 4), torch.half, torch.half)
     work = Quantizing(PixelPass(tail, border, earlier), keeps=False)
-    executable, where = load(work.plan(planned_for()), work.inputs, work.outputs(planned_for()))
+    plan = work.plan(planned_for())
+    assert any("strided" in launch.params for launch in plan.launches) != channels_last  # a layout copy
+    executable, where = load(plan, work.inputs, work.outputs(planned_for()))
     x, frames = (
         torch.empty_strided(*view, dtype=torch.half, device=where).normal_() for view in (tail.view, earlier.view)
     )
