@@ -46,7 +46,7 @@ def test_cupy_and_the_extension_each_have_one_importer():
     def importers(prefix):
         return {path.name for path in ROOT.rglob("*.py") for name in imports(path) if name[: len(prefix)] == prefix}
 
-    assert importers(["cupy"]) == {"compiler.py"}
+    assert importers(["cupy_backends"]) == {"compiler.py"}
     assert importers(["torch_convfind", "_C"]) == {"executable.py"}
 
 
@@ -58,7 +58,7 @@ def test_importing_starts_nothing(fresh):
     script = """
 import sys, threading, torch, torch_convfind
 assert not torch.cuda.is_initialized() and threading.active_count() == 1
-assert "cupy" not in sys.modules and "torch._dynamo" not in sys.modules
+assert "cupy_backends" not in sys.modules and "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert not fresh.exists()

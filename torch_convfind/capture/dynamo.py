@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import gc
 import itertools
 import logging
 import random
@@ -140,6 +141,9 @@ def _tracing(history: History) -> Iterator[None]:
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     with contextlib.ExitStack() as stack:
         stack.enter_context(convert_frame.compile_lock)
+        if gc.isenabled():  # a trace makes so many objects that the whole heap would be searched, more than once
+            stack.callback(gc.enable)
+            gc.disable()
         stack.callback(random.setstate, random.getstate())
         stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
         stack.callback(setattr, tracers.trace, "is_ours", False)

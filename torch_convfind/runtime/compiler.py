@@ -39,7 +39,7 @@ class Binary:
 
 @functools.cache
 def _nvrtc() -> Any:
-    from cupy.cuda import nvrtc
+    from cupy_backends.cuda.libs import nvrtc  # this is `cupy.cuda.nvrtc`, without half a second of CuPy's imports
 
     return nvrtc
 

@@ -11,6 +11,7 @@ from ..core.plan import Address, Float64, Int64, TensorMap, Value
 from ..core.symbols import deferred, value_of
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+_STRUCTS = (dict, tuple, list, Mapping)
 _CODES: dict[type, str] = {Int64: "q", Float64: "d", float: "f"}
 
 
@@ -40,11 +41,16 @@ def pack(value: Value) -> Packed:
         return Packed(f"{TENSOR_MAP_BYTES}s", [value], TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT, [(0, value)])
     if value is None or isinstance(value, Address):
         return Packed("8x", [], 8, 8, [(0, value)] if value else [])
-    if not isinstance(value, tuple | list | Mapping):
+    if not isinstance(value, _STRUCTS):
         code = _CODES.get(type(value_of(value)), "i")
         return Packed(code, [value], size := struct.calcsize(code), size)
     whole = Packed()
     for name, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+        if type(member) is int:  # most members are, and planning packs them often
+            whole.members[str(name)] = (whole.size, 4)
+            whole.codes, whole.size, whole.alignment = whole.codes + "i", whole.size + 4, max(whole.alignment, 4)
+            whole.values.append(member)
+            continue
         part = pack(member)
         whole._align(part.alignment)
         whole.members[str(name)] = (whole.size, part.size)
