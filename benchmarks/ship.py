@@ -2,7 +2,8 @@
 
 The models are tuned side by side into an empty cache, and the file, such as h100_models.json, is replaced. What is
 shipped now gives no tips. Stock has `cudnn.benchmark = True`, since what beats it so also beats
-it without. A problem whose timing other work disturbed leaves no record. Use an idle GPU.
+it without. Where nothing beat it clearly, its best rival is kept, which spares a user's tuning the others.
+A problem whose timing other work disturbed leaves no record. Use an idle GPU.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from unittest import mock
 import torch
 
 import torch_convfind as cf
-from torch_convfind.records import shipped
+from torch_convfind.records import exchange, shipped, store
 from torch_convfind.records.environment import hardware
 from torch_convfind.runtime import files
 from torch_convfind.runtime.driver import describe_device
@@ -56,7 +57,9 @@ def ship(names: Sequence[str], folder: Path, device: str = "cuda", search: bool 
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, {files.CACHE_VARIABLE: cache}):
         if not all(turns.side_by_side(tune, [(name, device, search) for name in names], jobs)):
             raise SystemExit("nothing was written, because a model failed")
-        return f"wrote {cf.export_records(path, winners=True)} records to {path}"
+        if not (records := [one for record in store.stored() if (one := exchange.abridged(record, or_best_rival=True))]):
+            raise SystemExit("nothing was written, because no timing was undisturbed")
+        return f"wrote {exchange.write_records(path, records)} records to {path}"
 
 
 def main() -> None:

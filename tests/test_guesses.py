@@ -19,7 +19,7 @@ from torch_convfind.core.problem import Problem
 from torch_convfind.core.sizes import pitches_of, resized, sizes_of
 from torch_convfind.dispatch.estimating import guesses
 from torch_convfind.records import exchange, shipped
-from torch_convfind.search import rank
+from torch_convfind.search import costs, rank
 from torch_convfind.search.contest import running
 from torch_convfind.search.entrants import entrants
 
@@ -91,17 +91,18 @@ def test_the_shipped_fp32_records_are_the_stored_measurements():
         assert (winner.time_us, record.stock_us) == pytest.approx((row.ours[0].time_us, row.stock_us), abs=0.06)
 
 
-def test_shipping_writes_a_models_winners_and_leaves_the_users_cache_alone(fresh, tmp_path, monkeypatch):
+@pytest.mark.parametrize("ours_us", [10.0, 120.0])
+def test_shipping_writes_stocks_best_rivals_and_leaves_the_users_cache_alone(fresh, tmp_path, monkeypatch, ours_us):
     layer = torch.nn.Conv2d(64, 64, 13, padding=6, groups=64, bias=False)
     model = Workload(torch.nn.Sequential(layer, torch.nn.ReLU()), (torch.randn(2, 64, 16, 16),))
     monkeypatch.setattr(ship, "workload", lambda name: model)
 
-    def ours_win(contest):
+    def timed(contest):
         for entry in running(contest.entries):
-            entry.note(time_us=100.0 if entry.is_stock else 10.0)
+            entry.note(time_us=100.0 if entry.is_stock else ours_us)
         return True
 
-    monkeypatch.setattr(rank, "_time", ours_win)
+    monkeypatch.setattr(rank, "_time", timed)
     monkeypatch.setattr(turns, "side_by_side", lambda function, jobs, _: itertools.starmap(function, jobs))
     with cf.using("aten", "cpu_depthwise"):
         said = ship.ship(["wide"], tmp_path, "cpu")
@@ -109,6 +110,7 @@ def test_shipping_writes_a_models_winners_and_leaves_the_users_cache_alone(fresh
     records = exchange.parse_export(json.loads(path.read_text()))
     assert said == f"wrote {len(records)} records to {path}"
     assert "bwd_weights" in {record.problem.direction for record in records}
+    assert {record.timed[0].solver for record in records} == {"cpu_depthwise" if ours_us < 100 else "aten"}
     assert not fresh.exists()
 
 
@@ -132,8 +134,7 @@ def test_near_a_shipped_record_tuning_times_its_winner_and_little_else(monkeypat
         assert record.timed[0].config in [one.config for one in candidates]
         assert {"aten"} == {"aten", "direct", "im2col_gemm"} & {one.solver.name for one in candidates}
         exact = entrants(record.problem, H100, Policy(tuning=Tuning()))[0]
-        assert record.timed[0].config in [one.config for one in exact]
-        assert all(one.config in [result.config for result in record.timed] for one in exact)
+        assert [one.config for one in exact if one.solver.name in costs.JUDGED] == [record.timed[0].config]
     monkeypatch.setattr(shipped, "families", lambda _: {})
     assert sum(map(len, few)) < sum(len(entrants(problem, H100, Policy(tuning=Tuning()))[0]) for problem in near)
 

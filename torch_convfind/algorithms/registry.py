@@ -183,6 +183,14 @@ def _tuned_configs(solver: Solver, problem: Problem, device: Device) -> Iterator
     yield from _listed(solver, problem, device, None)[len(first) :]
 
 
+def candidate(name: str, config: Config, problem: Problem, device: Device) -> Candidate | None:
+    """One of `candidates`, found without putting the others in order."""
+    solver = for_problem(_solvers[name], problem)
+    if declines(name, problem, device) is None and solver.offers(problem, device, config):
+        return Candidate(solver, {key: int(number) for key, number in config.items()}, problem, device)
+    return None
+
+
 def candidates(name: str, problem: Problem, device: Device, everything: bool = True) -> Iterator[Candidate]:
     """A solver's candidates, best guess first: none if it declines, and its shortlist unless `everything`."""
     if declines(name, problem, device) is None:

@@ -24,7 +24,7 @@ def add_commands(commands: Any) -> None:
     parser = add_command(actions, "export", _export, "write the records to one file")
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--hardware", metavar="NAME", help="only those made on this device, such as H100")
-    parser.add_argument("--winners", action="store_true", help="only clear wins over stock, as the package ships them")
+    parser.add_argument("--winners", action="store_true", help="only clear wins over stock, without fingerprints")
     add_command(actions, "import", _import, "add the records of an exported file").add_argument("file", metavar="FILE")
     parser = add_command(actions, "clean", _clean, "remove every record, pin, check and compiled kernel")
     parser.add_argument("--damaged", action="store_true", help="remove only unreadable records and temporary files")

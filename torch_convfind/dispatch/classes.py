@@ -209,11 +209,6 @@ def _founded(decision: Decision, where: torch.device, policy: Policy) -> _Class 
     return _Awaited(later, terms, formula, now, policy) if formula else now
 
 
-def _may_vary_soon(problem: Problem, policy: Policy) -> bool:
-    """A fused model, whose calls alone are charged for Python, takes seconds to capture a second image size anyway."""
-    return problem.rank == 1 or not (policy.python_us and is_first(problem))
-
-
 def offer(problem: Problem, where: torch.device, scope: Scope, settings: Hashable, calls: int) -> Offer:
     """The choice of the problem's class. If that has none yet, the problem's own, which may then found one."""
     policy, session, tuning = scope.policy, scope.session, scope.policy.tuning
@@ -233,7 +228,8 @@ def offer(problem: Problem, where: torch.device, scope: Scope, settings: Hashabl
     is_usual = not (choosing.is_deterministic() or choosing.is_capturing(where))
     may_found = is_usual and not (is_first(problem) or recurs) and len(classes) < _MOST_CLASSES
     if is_usual and terms.verdict.source == "found" and searches and not policy.selections:
-        if _may_vary_soon(problem, policy) and (lent := choosing.for_other_sizes(problem, where, scope)):
+        may_vary_soon = problem.rank == 1 or not scope.for_one_size  # a second image size takes seconds to capture
+        if may_vary_soon and (lent := choosing.for_other_sizes(problem, where, scope)):
             formula_for(lent, where, policy)
     elif may_found and (founded := _founded(decision, where, policy)):
         state.classes[key] = [*state.classes.get(key, []), founded]

@@ -83,7 +83,7 @@ def _gain(name: str, layer: Layer) -> float:
     distance, neighbour = _nearest(name, layer)
     if neighbour is None or distance > _FARTHEST or neighbour.record.problem.epilogue:
         return RATES[name].gain
-    # Only wins are shipped, so a record counts for less the farther it is.
+    # Only wins are looked at, so a record counts for less the farther it is.
     trust = 1 - distance / _FARTHEST
     return float(neighbour.gain**trust * RATES[name].gain ** (1 - trust))
 

@@ -13,7 +13,7 @@ from ..core.problem import Problem
 from ..core.solver import STOCK
 from ..records import nearest, store
 from ..records.record import STOCK_MARGIN, Key, Record, Result
-from ..search.entrants import identity, leading, offered
+from ..search.entrants import identity, leading, lent, offered
 from . import estimating
 from .usage import Source, Verdict
 
@@ -42,31 +42,34 @@ def _pinned(records: Sequence[Record], problem: Problem, device: Device, policy:
             yield Proposal(candidate, verdict, is_checked)
 
 
-def _with_host_time(record: Record, problem: Problem, device: Device, policy: Policy) -> Sequence[Result]:
-    """A record's timed results, best first."""
-    if not (policy.python_us and device.type == "cuda"):
-        return record.timed
+def _ranked(record: Record, problem: Problem, device: Device, policy: Policy) -> Iterator[tuple[Result, Candidate]]:
+    """A record's timed results that are still offered, best first by time and host time. Each is planned in its turn."""
+    charge_us = policy.python_us if device.type == "cuda" else 0
+    in_python: list[tuple[Result, Candidate]] = []
+    for result in sorted(record.timed, key=_time_us) if charge_us else record.timed:
+        while in_python and _time_us(in_python[0][0]) + charge_us <= _time_us(result):
+            yield in_python.pop(0)
+        if candidate := offered(result.solver, result.config, problem, device, policy):
+            if charge_us and candidate.plan.has_python:
+                in_python.append((result, candidate))
+            else:
+                yield result, candidate
+    yield from in_python
 
-    def charged(result: Result) -> float:
-        time_us = result.time_us or 0
-        if time_us > (record.timed[0].time_us or 0) + policy.python_us:
-            return time_us + policy.python_us  # it cannot win, so it need not be planned
-        candidate = offered(result.solver, result.config, problem, device, policy)
-        return time_us if candidate and not candidate.plan.has_python else time_us + policy.python_us
 
-    return sorted(record.timed, key=charged)
+def _time_us(result: Result) -> float:
+    return result.time_us or 0
 
 
 def _recorded(record: Record, problem: Problem, device: Device, policy: Policy) -> Iterator[Proposal]:
     if record.stock_us is None and policy.allows(STOCK, problem.direction):
         return  # stock took no part, so nothing is known to beat it
     source: Source = "found" if record.origin == "found" else "recorded"
-    for result in _with_host_time(record, problem, device, policy):
-        if candidate := offered(result.solver, result.config, problem, device, policy):
-            if record.is_local and candidate.fingerprint != result.fingerprint:
-                return  # the kernel has changed since, so the record is good for a guess at most
-            verdict = Verdict(result.solver, candidate.config, source, result.time_us, record.stock_us)
-            yield Proposal(candidate, verdict, record.is_local or result.solver == STOCK)
+    for result, candidate in _ranked(record, problem, device, policy):
+        if record.is_local and candidate.fingerprint != result.fingerprint:
+            return  # the kernel has changed since, so the record is good for a guess at most
+        verdict = Verdict(result.solver, candidate.config, source, result.time_us, record.stock_us)
+        yield Proposal(candidate, verdict, record.is_local or result.solver == STOCK)
 
 
 def _guess(candidate: Candidate, has_run_here: bool = False) -> Proposal:
@@ -91,7 +94,7 @@ def _winners(problem: Problem, device: Device, policy: Policy) -> Iterator[Propo
             if ratio > nearest.NEAR:
                 found: Iterable[Candidate] = leading(result.solver, problem, device, policy)
             else:
-                same = offered(result.solver, result.config, problem, device, policy, or_similar=result in by_far)
+                same = lent(result.solver, result.config, problem, device, policy, or_similar=result in by_far)
                 found = [same] if same else []
             yield from (_guess(one, record.is_local) for one in found if identity(one)[0] not in rejected)
     if has_stock and not is_stock_near:
@@ -103,8 +106,8 @@ def _close_behind(problem: Problem, device: Device, policy: Policy) -> Iterator[
     """What is expected to lose to stock by less than `_SETUP_US`."""
     near = (record for record, _ in nearest.neighbours(store.Family(problem, device), nearest.NEAR) if record.stock_us)
     if record := next(near, None):
-        close = (result for result in record.timed if (result.time_us or 0) <= (record.stock_us or 0) + _SETUP_US)
-        offers = (offered(result.solver, result.config, problem, device, policy) for result in close)
+        close = (result for result in record.timed if _time_us(result) <= (record.stock_us or 0) + _SETUP_US)
+        offers = (lent(result.solver, result.config, problem, device, policy) for result in close)
         yield from (_guess(candidate, record.is_local) for candidate in offers if candidate)
     else:
         charged = replace(policy, python_us=policy.python_us + _SETUP_US)

@@ -50,15 +50,22 @@ tables: list[dict[Any, Any]] = []
 
 
 class Scope:
-    """A policy with its table of choices. Forward saves it, so that a backward after the block still obeys it."""
+    """A policy with its table of choices. Forward saves it, so that a backward after the block still obeys it.
 
-    __slots__ = ("choices", "policy", "session")
+    It is `for_one_size` in a fused region that has met no other.
+    """
+
+    __slots__ = ("choices", "for_one_size", "policy", "session")
 
     def __init__(
-        self, selections: tuple[Selection, ...] = (), session: Session | None = None, python_us: float = 0
+        self,
+        selections: tuple[Selection, ...] = (),
+        session: Session | None = None,
+        python_us: float = 0,
+        for_one_size: bool = False,
     ) -> None:
         self.policy, self.session = Policy(selections, session.options if session else None, python_us), session
-        self.choices = _table(self.policy)
+        self.choices, self.for_one_size = _table(self.policy), for_one_size
 
     def resumed(self) -> Scope:
         """The scope for a backward whose forward ran in this one. Blocks that are open now come first."""

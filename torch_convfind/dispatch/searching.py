@@ -23,7 +23,7 @@ from ..runtime import files
 from ..runtime.driver import describe_device
 from ..search import isolation, limits
 from ..search.deadline import OutOfTime, seconds_until
-from ..search.entrants import current, entrants, is_covered, offered, result_of
+from ..search.entrants import current, entrants, is_covered, lent, offered, result_of
 from ..search.rank import SHORT_OF_MEMORY, Findings
 from ..search.samples import Task
 from ..search.supervisor import WorkerError
@@ -147,7 +147,7 @@ def _tip(candidates: Sequence[Candidate], policy: Policy) -> list[Candidate]:
         for winner in record.timed[:1]:
             if winner.key in {result_of(candidate).key for candidate in candidates}:
                 return []
-            if candidate := offered(winner.solver, winner.config, problem, device, policy):
+            if candidate := lent(winner.solver, winner.config, problem, device, policy):
                 return [candidate]
     return []
 

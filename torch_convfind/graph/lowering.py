@@ -71,7 +71,7 @@ class Lowering:
     """Of the routine that `write` gives for some sizes. If those `will_vary`, even the first are traced."""
 
     def __init__(self, write: Writer, device: torch.device, will_vary: bool = False) -> None:
-        self._write, self.device, self._will_vary = write, device, will_vary
+        self._write, self.device, self.will_vary = write, device, will_vary
         self._formulas: dict[Hashable, Formulas[Lowered]] = {}  # by torch's flags
         self._variants: dict[Hashable, Lowering] = {}
 
@@ -110,7 +110,7 @@ class Lowering:
                 return lowered
         if waiting:
             self.compile_ahead(sizes, waiting, soon=True)
-        return formulas.planned(self._lower, sizes, accepts, will_vary=will_vary or self._will_vary)
+        return formulas.planned(self._lower, sizes, accepts, will_vary=will_vary or self.will_vary)
 
     def compile_ahead(self, sizes: Sizes, scope: Scope, soon: bool) -> None:
         """For a caller that will wait: starts on the kernels that it will probably want, on idle cores."""
@@ -133,7 +133,7 @@ class Lowering:
         key = tuple((place, Value.of(tensor).aligned) for place, tensor in odd)
         if key not in self._variants:
             write = functools.partial(_with_copies, self._write, self.device, len(sizes), key)
-            self._variants[key] = Lowering(write, self.device, self._will_vary)
+            self._variants[key] = Lowering(write, self.device, self.will_vary)
         return self._variants[key], (*sizes, *(stride for _, tensor in odd for stride in tensor.stride()))
 
 

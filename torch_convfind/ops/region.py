@@ -49,9 +49,9 @@ class Runner:
         self.latest: Program | None = None
 
     def _scope(self, outer: Scope) -> Scope:
-        return (
-            Scope(outer.policy.selections, outer.session, _PYTHON_US) if self.lowering.device.type == "cuda" else outer
-        )
+        if self.lowering.device.type != "cuda":
+            return outer
+        return Scope(outer.policy.selections, outer.session, _PYTHON_US, for_one_size=not self.lowering.will_vary)
 
     def renewed(self, scope: Scope, kind: bytes | None = None) -> Program | None:
         """Counted, and so to be run once, as is the next."""

@@ -64,9 +64,10 @@ def load_problems(path: str | os.PathLike[str]) -> list[Problem]:
     return list(dict.fromkeys(problems))
 
 
-def _winners_only(record: Record) -> Record | None:
-    """What immediate mode needs. Without fingerprints, it outlives changes to the kernels."""
-    if not (winners := record.faster_than_stock(_WINNER_MARGIN)[:_WINNERS]):
+def abridged(record: Record, or_best_rival: bool = False) -> Record | None:
+    """Stock and what clearly beat it, if anything did. Without fingerprints, it outlives changes to the kernels."""
+    rivals = [result for result in record.timed if result.solver != STOCK and or_best_rival and record.stock_us]
+    if not (winners := record.faster_than_stock(_WINNER_MARGIN)[:_WINNERS] or rivals[:1]):
         return None
     kept = [*winners, *(result for result in record.timed if result.solver == STOCK)]
     brief = (Result(result.solver, result.config, "timed", round(result.time_us or 0, 1)) for result in kept)
@@ -79,14 +80,22 @@ def export_records(path: str | os.PathLike[str], *, hardware: str | None = None,
     `hardware` keeps those made on one kind of device, such as `"H100"`. `winners` keeps only the problems on which
     stock clearly lost, and of those only the best two candidates.
     """
-    groups: dict[str, dict[Problem, Record]] = {}
+    records = []
     for record in store.stored():
         wanted = hardware is None or hardware_of(hardware) == hardware_of(str(record.environment["device"]))
-        if wanted and (kept := _winners_only(record) if winners else record):
-            group = groups.setdefault(json.dumps(record.environment, sort_keys=True), {})
-            group[record.problem] = superseded(group.get(record.problem), kept)
-    if not groups:
+        if wanted and (kept := abridged(record) if winners else record):
+            records.append(kept)
+    if not records:
         raise ValueError(f"{files.cache_folder()} has no {'such ' if hardware or winners else ''}records to export")
+    return write_records(path, records)
+
+
+def write_records(path: str | os.PathLike[str], records: Iterable[Record]) -> int:
+    """Returns their number, after a later record of a problem has superseded an earlier one."""
+    groups: dict[str, dict[Problem, Record]] = {}
+    for record in records:
+        group = groups.setdefault(json.dumps(record.environment, sort_keys=True), {})
+        group[record.problem] = superseded(group.get(record.problem), record)
     # A line a record, so that two exports can be compared.
     separator = ",\n"
 

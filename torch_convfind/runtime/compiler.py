@@ -145,9 +145,11 @@ class _Queue:
         self.reset()
 
     def reset(self) -> None:
-        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        cores = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        spare = max(1, cores - 1)  # the program is still running
         self.now, self.soon, self.later = (
-            ThreadPoolExecutor(threads, "convfind-compile", _give_way, (niceness,)) for niceness in (0, 3, 12)
+            ThreadPoolExecutor(threads, "convfind-compile", _give_way, (niceness,))
+            for threads, niceness in ((cores, 0), (spare, 3), (spare, 12))
         )
         self.ahead: BoundedDict[tuple[str, int], Future[None]] = BoundedDict(1024)
 

@@ -48,6 +48,7 @@ RATES = {
     "igemm_sm90": Rates(6.4e6, 32, 16),
     "igemm_sm80": Rates(1.6e6, 16, 8, gain=1.2, has_statistics=False),
 }
+JUDGED = {*RATES, *_GENERAL}
 
 
 class Layer(NamedTuple):
@@ -160,12 +161,16 @@ def rated(problem: Problem, device: Device, names: Iterable[str]) -> list[str]:
     return [name for name in known if registry.declines(name, problem, device) is None]
 
 
+def knows(device: Device) -> bool:
+    return device.type == "cuda" and device.is_measured
+
+
 def allowances(problem: Problem, device: Device, names: Collection[str], has_tips: bool) -> dict[str, int]:
     """How many configs of each are worth timing against the others. A solver that is left out is not judged.
 
     If it `has_tips`, the winners at a like size are timed too.
     """
-    if device.type != "cuda" or not device.is_measured:
+    if not knows(device):
         return {}
     layer = Layer.of(problem)
     times = {one: convolution_us(one, layer, device) + passes_us(one, layer) for one in rated(problem, device, names)}

@@ -55,18 +55,27 @@ def _fault(candidate: Candidate, policy: Policy) -> str | None:
 
 
 def offered(
-    solver: str,
-    config: Config,
-    problem: Problem,
-    device: Device,
-    policy: Policy | None = None,
-    or_similar: bool = False,
+    solver: str, config: Config, problem: Problem, device: Device, policy: Policy | None = None
 ) -> Candidate | None:
-    """The candidate that a stored result names, if its solver offers that config and the policy admits it.
+    """The candidate that a problem's own result names, if its solver offers that config and the policy admits it.
 
-    The config is the solver's own and not the record's, so nothing that was stored reaches a kernel's source.
+    The config equals one of the solver's own, so nothing else that was stored reaches a kernel's source.
     """
-    policy, others = policy or Policy(), []
+    policy = policy or Policy()
+    if solver not in registry.BUILT_IN:  # whose list may be endless
+        return lent(solver, config, problem, device, policy)
+    if solver in registry.solvers() and policy.allows(solver, problem.direction):
+        with contextlib.suppress(Exception):
+            if candidate := registry.candidate(solver, config, problem, device):
+                return None if _fault(candidate, policy) else candidate
+    return None
+
+
+def lent(
+    solver: str, config: Config, problem: Problem, device: Device, policy: Policy, or_similar: bool = False
+) -> Candidate | None:
+    """As `offered`, for a config from another size, which must be among the solver's best for this one too."""
+    others = []
     if solver in registry.solvers() and policy.allows(solver, problem.direction):
         with contextlib.suppress(Exception):
             for candidate in itertools.islice(registry.candidates(solver, problem, device), _MOST_CONFIGS):
@@ -140,13 +149,17 @@ def _tips(problem: Problem, device: Device, policy: Policy) -> list[Candidate]:
     for record, _ in nearest.neighbours(store.Family(problem, device), nearest.NEAR):
         if record.origin == "shipped" and not policy.selections:
             least_us = record.timed[0].time_us or 0
-            winners = (one for one in record.timed if one.solver != STOCK and (one.time_us or 0) <= _TIE * least_us)
-            return [tip for one in winners if (tip := offered(one.solver, one.config, problem, device, policy))]
+            winners = (one for one in record.faster_than_stock(1) if one.solver != STOCK)
+            close = (one for one in winners if (one.time_us or 0) <= _TIE * least_us)
+            return [tip for one in close if (tip := lent(one.solver, one.config, problem, device, policy))]
     return []
 
 
-def _is_shipped(problem: Problem, device: Device) -> bool:
-    return any(record.origin == "shipped" for record in store.Family(problem, device).records())
+def _champion(problem: Problem, device: Device, policy: Policy) -> Candidate | None:
+    """Stock's best rival in the shipped record of this very problem. It has beaten the other kernels already."""
+    shipped = (record for record in store.Family(problem, device).records() if record.origin == "shipped")
+    rivals = (one for record in shipped for one in record.timed if one.solver != STOCK)
+    return next(filter(None, (offered(one.solver, one.config, problem, device, policy) for one in rivals)), None)
 
 
 def _thinned(candidates: list[Candidate], policy: Policy) -> tuple[list[Candidate], list[Result]]:
@@ -155,8 +168,6 @@ def _thinned(candidates: list[Candidate], policy: Policy) -> tuple[list[Candidat
     own = {name: list(group) for name, group in itertools.groupby(candidates, lambda one: one.solver.name)}
     tips = _tips(problem, device, policy)
     counts = costs.allowances(problem, device, own, bool(tips))
-    if tips and policy.tuning and not policy.tuning.force and _is_shipped(problem, device):
-        counts = dict.fromkeys(counts, 0)  # its tips have beaten the others already
     own |= {name: _promising(own[name], count, bool(tips)) for name, count in counts.items()}
     for tip in tips:
         if all(tip.config != one.config for one in own.setdefault(tip.solver.name, [])):
@@ -172,16 +183,22 @@ def entrants(
 
     A model's tuning gets only the promising ones.
     """
-    admitted, declined = [], []
+    tuning, admitted, declined = policy.tuning, [], []
+    is_brief = tuning and not (names or policy.is_thorough or tuning.search)
+    may_trust = is_brief and tuning and not (tuning.force or policy.selections) and costs.knows(device)
+    champion = _champion(problem, device, policy) if may_trust else None
     for name in names or registry.solvers():
         try:
-            candidates, reason = _admitted(name, problem, device, policy)
+            if champion and name in costs.JUDGED:
+                candidates, reason = [champion] * (name == champion.solver.name), _OUTCLASSED
+            else:
+                candidates, reason = _admitted(name, problem, device, policy)
         except Exception as error:
             candidates, reason = [], f"listing its configs raised {type(error).__name__}: {error}"
         admitted += candidates
         if not candidates:
             declined.append(Result(name, {}, "declined", reason=reason))
-    if names or not admitted or policy.is_thorough or not policy.tuning or policy.tuning.search:
+    if champion or not (admitted and is_brief):
         return admitted, declined
     admitted, left_out = _thinned(admitted, policy)
     return admitted, declined + left_out

@@ -255,6 +255,13 @@ class Depthwise(Solver):
         general = functools.partial(_ranked_for_any_size, self, problem, device)
         return any_size.merged(_ranked(self, problem, device), general, self.shortlist)
 
+    def offers(self, problem: Problem, device: Device, config: Config) -> bool:
+        """Also those for one size that fit, and that `configs` leaves out as too slow."""
+        if ANY_SIZE in config or any_size.is_traced(problem):
+            return config in _for_any_size(self, any_size.typical(problem), device)
+        layer, shape = Layer(problem), {name: value for name, value in config.items() if name != "waves"}
+        return config.get("waves") in WAVES and shape in self.space(layer) and bool(self.design(layer, device, config))
+
     def least_time_us(self, problem: Problem, device: Device) -> float:
         """The time of the FMAs that touch no padding, at 128 a processor and cycle, and 3 GHz."""
         layer = Layer(problem)

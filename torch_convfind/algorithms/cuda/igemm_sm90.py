@@ -494,7 +494,7 @@ class IgemmSm90(Solver):
 
     def offers(self, problem: Problem, device: Device, config: Config) -> bool:
         if problem.direction == "bwd_weights":
-            return super().offers(problem, device, config)
+            return config in igemm_sm90_weights.space(problem, device)
         return any(tiling.config == config and tiling.is_worthwhile for tiling in _tilings(problem, device))
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:

@@ -84,7 +84,7 @@ def _estimate_us(tiles: WeightTiles, config: Config) -> float:
     return estimate
 
 
-def configs(problem: Problem, device: Device) -> list[Config]:
+def space(problem: Problem, device: Device) -> list[Config]:
     offered: list[Config] = []
     for shape in _shapes(problem):
         even, streamed = ({**shape, "stream": stream} for stream in (0, 1))
@@ -92,7 +92,11 @@ def configs(problem: Problem, device: Device) -> list[Config]:
         offered += [even] if is_same else [even, streamed]
         if math.prod(problem.w.shape[2:]) == 1 and _tiles(problem, device, even).may_pair:  # others wait for products
             offered.append(even | {"pair": 1})
-    return best_first(offered, lambda config: _estimate_us(_tiles(problem, device, config), config))
+    return offered
+
+
+def configs(problem: Problem, device: Device) -> list[Config]:
+    return best_first(space(problem, device), lambda config: _estimate_us(_tiles(problem, device, config), config))
 
 
 def plan(problem: Problem, device: Device, config: Config) -> Plan:

@@ -155,7 +155,8 @@ class WeightTiles:
             return Plan(())
         slices = reduce.slices_for(ceil_div(self.blocks, self.tiles))
         lanes, quads = reduce.THREADS // slices, self.tile_m * self.tile_n // 4
-        constants = self.constants | {"LANES": lanes, "SLICES": slices}
+        # It has no use for the order of the blocks, and so is compiled once for all orders.
+        constants = self.constants | {"PAIRED": False, "ROWS_FIRST": False, "LANES": lanes, "SLICES": slices}
         kernel = Kernel("finish_weights_sm90", "conv/weights_sm90.cuh", "FinishWeightsSm90", constants, reduce.THREADS)
         launch = Launch(
             kernel, (self.tiles * quads // lanes,), {"tiles": self.params}, 16 * reduce.THREADS, dependent=True
