@@ -57,7 +57,9 @@ def ship(names: Sequence[str], folder: Path, device: str = "cuda", search: bool 
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, {files.CACHE_VARIABLE: cache}):
         if not all(turns.side_by_side(tune, [(name, device, search) for name in names], jobs)):
             raise SystemExit("nothing was written, because a model failed")
-        if not (records := [one for record in store.stored() if (one := exchange.abridged(record, or_best_rival=True))]):
+        if not (
+            records := [one for record in store.stored() if (one := exchange.abridged(record, or_best_rival=True))]
+        ):
             raise SystemExit("nothing was written, because no timing was undisturbed")
         return f"wrote {exchange.write_records(path, records)} records to {path}"
 

@@ -49,14 +49,40 @@ py::object function_of_tensors(Callable callable) {
   return checked(PyCFunction_New(&definition, owner.ptr()));
 }
 
-py::object bind(const Program& program, size_t inputs, py::object empty, py::object queue,
-                std::vector<py::tuple> layouts, size_t outputs, py::list raw) {
-  BoundProgram bound{program, inputs, empty, queue, layouts, outputs, raw};
-  for (const py::tuple& layout : layouts) bound.bytes.push_back(BoundProgram::bytes_of(layout));
-  return function_of_tensors(std::move(bound));
+// Each step is the arguments of `add_call`, or of `add_launch` with something that has the function as its `handle`.
+Program program_of(std::string label, const std::vector<uintptr_t>& entry_points, uintptr_t context, py::handle steps) {
+  static PyObject* const handle = PyUnicode_InternFromString("handle");
+  Program program(std::move(label), entry_points, context);
+  for (const py::handle item : steps) {
+    const auto step = item.cast<py::tuple>();
+    const auto text = [&](size_t at) { return step[at].cast<std::string>(); };
+    auto patches = step[step.size() - 1].cast<std::vector<Patch>>();
+    if (step.size() == 3)
+      program.add_call(text(0), text(1), std::move(patches));
+    else
+      program.add_launch(text(0), step[1].attr(handle).cast<uintptr_t>(), step[2].cast<std::array<unsigned, 3>>(),
+                         step[3].cast<unsigned>(), step[4].cast<unsigned>(), step[5].cast<bool>(), text(6),
+                         std::move(patches));
+  }
+  return program;
 }
 
-// What `bind` made the function of, or null.
+// A new size makes one for every step, so it takes a single call. The tuples are those of runtime/executable.py.
+py::object bound(std::string label, const py::tuple& target, const py::tuple& binding) {
+  Program program =
+      program_of(std::move(label), target[0].cast<std::vector<uintptr_t>>(), target[1].cast<uintptr_t>(), binding[0]);
+  BoundProgram made{std::move(program),
+                    binding[1].cast<size_t>(),
+                    target[2],
+                    target[3],
+                    binding[2].cast<std::vector<py::tuple>>(),
+                    binding[3].cast<size_t>(),
+                    target[4]};
+  for (const py::tuple& layout : made.layouts) made.bytes.push_back(BoundProgram::bytes_of(layout));
+  return function_of_tensors(std::move(made));
+}
+
+// What `bound` made the function of, or null.
 const BoundProgram* bound_program(PyObject* function) {
   const auto ours = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<BoundProgram>));
   if (!PyCFunction_Check(function) || PyCFunction_GET_FUNCTION(function) != ours) return nullptr;
@@ -78,10 +104,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("fingerprint", [](py::handle root, py::handle kept) { return Fingerprint(*reader, kept).of(root.ptr()); });
   module.def("sequence", &sequence);
-  py::class_<Program>(module, "Program")
-      .def(py::init<std::string, const std::vector<uintptr_t>&, uintptr_t>())
-      .def("add_launch", &Program::add_launch)
-      .def("add_call", &Program::add_call)
-      .def("run", &run)
-      .def("bind", &bind);
+  module.def("bound", &bound);
+  module.def("without_sizes", &Signer::without_sizes);
+  py::class_<Program>(module, "Program").def(py::init(&program_of)).def("run", &run);
 }

@@ -135,9 +135,14 @@ def test_cpu_kernels_give_the_same_bits_on_any_threads_and_in_a_forked_child():
     assert os.waitpid(child, 0)[1] == 0
 
 
+def allocate_by(monkeypatch, **functions):
+    target = executable._target
+    monkeypatch.setattr(executable, "_target", lambda *device: target(*device)._replace(**functions))
+
+
 def test_small_buffers_that_python_never_sees_share_a_few_tensors(monkeypatch):
     made, empty = [], executable._allocator(torch.device("cpu"))
-    monkeypatch.setattr(executable, "_allocator", lambda _: lambda *layout: made.append(layout[0]) or empty(*layout))
+    allocate_by(monkeypatch, empty=lambda *layout: made.append(layout[0]) or empty(*layout))
     double = on_mock(scale(Address("x"), Address("t"), 4.0), scale(Address("t"), Address("y"), 0.5), t=200 << 10).entry
     steps = [(double, [slot], [slot + 1], [slot] * (slot != 4)) for slot in range(1, 13)]
     steps[6] = (lambda tensor: [tensor + 1], *steps[6][1:])
@@ -157,7 +162,7 @@ def test_large_buffers_that_only_kernels_see_are_bare_memory_and_all_given_back(
         return memory.data_ptr()
 
     free = live.pop
-    monkeypatch.setattr(executable, "_raw_allocator", lambda _: [allocate, free])
+    allocate_by(monkeypatch, raw=[allocate, free])
     double = on_mock(scale(Address("x"), Address("t"), 4.0), scale(Address("t"), Address("y"), 0.5), t=300 << 10).entry
     steps = [(double, [slot], [slot + 1], [slot]) for slot in (1, 2, 3)]
     if fails:

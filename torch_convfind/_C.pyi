@@ -3,7 +3,6 @@ from typing import Any
 
 import torch
 
-_Patches = Sequence[tuple[int, int, int, bool]]
 _Setting = tuple[Callable[..., object], tuple[Any, ...], int]
 _Step = tuple[Callable[..., list[Any]], Sequence[int], Sequence[int], Sequence[int]]
 
@@ -14,28 +13,9 @@ def fingerprint(module: object, kept: list[object] | None) -> bytes | None: ...
 def sequence(
     inputs: int, slots: int, steps: Sequence[_Step], results: Sequence[int]
 ) -> Callable[[list[Any]], list[Any]]: ...
+def bound(label: str, target: tuple[Any, ...], binding: tuple[Any, ...]) -> Callable[..., list[Any]]: ...
+def without_sizes(key: bytes) -> bytes: ...
 
 class Program:
-    def __init__(self, label: str, entry_points: Sequence[int], context: int) -> None: ...
-    def add_launch(
-        self,
-        name: str,
-        function: int,
-        grid: Sequence[int],
-        threads: int,
-        shared_bytes: int,
-        dependent: bool,
-        params: bytes,
-        patches: _Patches,
-    ) -> None: ...
-    def add_call(self, kernel: str, params: bytes, patches: _Patches) -> None: ...
+    def __init__(self, label: str, entry_points: Sequence[int], context: int, steps: Sequence[Any]) -> None: ...
     def run(self, queue: int, *buffers: torch.Tensor | None) -> None: ...
-    def bind(
-        self,
-        inputs: int,
-        empty: Callable[..., torch.Tensor],
-        queue: Callable[[], int],
-        layouts: Sequence[tuple[Any, ...]],
-        outputs: int,
-        raw: list[Callable[..., Any]],
-    ) -> Callable[..., list[Any]]: ...

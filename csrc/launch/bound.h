@@ -29,7 +29,8 @@ struct BoundProgram {
       if (shape[axis].cast<size_t>() == 0) return 0;
       last += (shape[axis].cast<size_t>() - 1) * strides[axis].cast<size_t>();
     }
-    return (last + 1) * layout[2].attr("itemsize").cast<size_t>();
+    static PyObject* const itemsize = PyUnicode_InternFromString("itemsize");
+    return (last + 1) * layout[2].attr(itemsize).cast<size_t>();
   }
 
   // With a `pool`, it need not be a tensor.

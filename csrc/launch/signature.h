@@ -50,6 +50,13 @@ struct Signer {
     return pybind11::bytes(reinterpret_cast<char*>(words), (end - words) * sizeof(int64_t));
   }
 
+  // What is left of such bytes without the shape and strides of the first argument, if that is a tensor.
+  static pybind11::bytes without_sizes(std::string key) {
+    int64_t first[2] = {kNone, 0};
+    key.copy(reinterpret_cast<char*>(first), sizeof(first));
+    return first[0] < 0 ? key : key.erase(sizeof(first), 2 * sizeof(int64_t) * (first[1] >> 8 & 0xff));
+  }
+
  private:
   // An argument's first word. A tensor's is never negative.
   enum : int64_t { kNone = -1, kInt = -2, kString = -3, kSequence = -4 };

@@ -1,6 +1,8 @@
 """One record, one check and one choice serve a class of sizes."""
 
 import gc
+import itertools
+import re
 import sys
 
 import pytest
@@ -53,6 +55,22 @@ def test_a_new_size_in_a_known_class_only_binds_numbers(few, device, work):
     work.clear()
     assert {convolve(length, device=device) for length in range(702, 999, 37)} == {("direct", "guessed")}
     assert not work
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_call_that_differs_from_a_known_one_only_in_its_image_gets_stocks_result_or_error(device, transposed):
+    name, w = "conv_transpose2d" if transposed else "conv2d", torch.randn(4, 4, 3, 3, device=device).double()
+    shapes = [(2, 4, 9, 9), (1, 4, 5, 12), (2, 5, 9, 9), (2, 4, 2, 9), (3, 4, 3, 3), (2, 4, 1, 1), (0, 4, 9, 9)]
+    for shape, layout in itertools.product(shapes, (torch.contiguous_format, torch.channels_last)):
+        whole = torch.randn(shape, device=device).double().contiguous(memory_format=layout)
+        for x in (whole, whole.mT, whole[..., ::2]):
+            try:
+                expected = getattr(F, name)(x, w)
+            except RuntimeError as error:
+                with pytest.raises(RuntimeError, match=re.escape(str(error))):
+                    getattr(cf, name)(x, w)
+            else:
+                assert_close(getattr(cf, name)(x, w), expected, check_stride=True)
 
 
 def test_a_check_of_a_class_serves_later_processes_until_the_code_changes(few, work, monkeypatch):

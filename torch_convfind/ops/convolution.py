@@ -17,6 +17,7 @@ from ..dispatch.scope import Scope, state
 from ..graph.inputs import numbers
 from ..graph.loading import NotReady
 from ..graph.program import Program
+from ..runtime.executable import without_sizes
 from .directions import NoPass, bare_apply, gradients
 from .eligibility import is_ordinary, is_plain_backward, is_readable, whole_call
 from .lone import Lone, lone_for
@@ -69,6 +70,18 @@ class Layer:
 
 
 layers: BoundedDict[Hashable, Layer] = BoundedDict(4096)
+
+
+def remember(key: bytes, layer: Layer) -> None:
+    """For the next call with this `whole_call`, whose first argument is the image, and for those at other sizes."""
+    layers[key] = layers[(without_sizes(key),)] = layer
+
+
+def at_new_size(key: bytes, x: Tensor, w: Tensor) -> Layer | None:
+    if (like := layers.get((without_sizes(key),))) is None or not like.lone.takes(x, w):
+        return None
+    layer = layers[key] = Layer(like.lone, numbers(x))
+    return layer
 
 
 def layer_for(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Layer | None:

@@ -16,7 +16,7 @@ from ..core.problem import Geometry
 from ..dispatch.scope import Scope, state
 from . import library, tracers
 from .arguments import Ints, autocast, geometry_of, with_named_padding
-from .convolution import layer_for, layers
+from .convolution import at_new_size, layer_for, layers, remember
 from .eligibility import is_ordinary, whole_call
 from .tracers import only_inlined
 
@@ -38,7 +38,7 @@ def try_convolve(
     if not (compiling := is_dynamo_compiling()):
         kind = -rank if transposed else rank
         key = whole_call(input, weight, bias, kind, stride, padding, dilation, groups, output_padding)
-        if layer := layers.get(key):
+        if key and (layer := layers.get(key) or at_new_size(key, input, weight)):
             return layer.run(state.scope, input, weight, bias)
     elif tracers.is_fusing():
         return None
@@ -62,7 +62,7 @@ def try_convolve(
         output = library.convolution(x, weight, rest[0] if rest else None, *geometry)
     elif layer := layer_for(x, weight, bias, geometry):
         if key and x is input:
-            layers[key] = layer
+            remember(key, layer)
         output = layer.run(state.scope, x, weight, bias)
     else:
         return None

@@ -39,12 +39,19 @@ class Lone:
         self._parameters = {name: Value.of(one) for name, one in (("w", w), ("bias", bias)) if one is not None}
         axes = zip(w.shape[2:], problem.geometry.dilation, problem.geometry.padding, strict=True)
         self._least_sizes = 1, 1, *(max(1, (taps - 1) * gap + 1 - 2 * pad) for taps, gap, pad in axes)
+        self._is_planar = _has_rows_inside(w.shape, w.stride()) and not (channels_last or problem.geometry.transposed)
         self.forward = Lowering(self._write_forward, x.device)
         self._backward: BoundedDict[Hashable, Lowering] = BoundedDict(16)
 
-    def fits(self, x: Tensor) -> bool:
-        """True only if an image of these sizes leaves an output."""
-        return not self.problem.geometry.transposed and all(map(operator.ge, x.shape, self._least_sizes))
+    def takes(self, x: Tensor, w: Tensor) -> bool:
+        """For a call that is like the first but for the shape and strides of `x`."""
+        shape, strides = x.shape, x.stride()
+        if shape[1] != self._image.channels:
+            return False
+        # Asking stock for its layout would be a tenth of the cost of a new size.
+        if self._is_planar and _has_rows_inside(shape, strides) and all(map(operator.ge, shape, self._least_sizes)):
+            return True
+        return _stock_layout(x, w, self.problem.geometry) is self._channels_last
 
     def _write_forward(self, sizes: Sizes, _: Accepts) -> Routine:
         (x,), problem, steps = values([self._image], sizes), self.problem, Steps(hardware.target(self.device))
@@ -109,10 +116,9 @@ def _stock_layout(x: Tensor, w: Tensor, geometry: Geometry) -> bool | None:
         return None
 
 
-def _has_rows_inside(tensor: Tensor) -> bool:
-    """Then no backend takes it for channels-last."""
-    strides = tensor.stride()
-    return strides[-1] == 1 < strides[1] and tensor.shape[-1] > 1
+def _has_rows_inside(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Then no backend takes the tensor for channels-last."""
+    return strides[-1] == 1 < strides[1] and shape[-1] > 1
 
 
 lones: BoundedDict[Hashable, Lone] = BoundedDict(2048)
@@ -122,12 +128,10 @@ def lone_for(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> L
     parameters = (w,) if bias is None else (w, bias)
     if not is_readable(x, *parameters):
         return None
-    kind = whole_call(w, bias), geometry, Image.of(x, x.requires_grad)
-    if _has_rows_inside(x) and _has_rows_inside(w) and (lone := lones.get((*kind, False))) and lone.fits(x):
-        return lone  # asking stock for its layout would be a tenth of the cost of a new size
     if (channels_last := _stock_layout(x, w, geometry)) is None:
         return None
-    if (lone := lones.get(key := (*kind, channels_last))) is None:
+    key = whole_call(w, bias), geometry, Image.of(x, x.requires_grad), channels_last
+    if (lone := lones.get(key)) is None:
         with torch.no_grad():
             problem = describe("fwd", geometry, (BIAS,) * (bias is not None), (x, *autocast(*parameters)), None)
         if problem:

@@ -16,7 +16,7 @@ from . import driver
 from .params import pack
 
 Arguments: TypeAlias = tuple[Any, ...]
-"""Of `Program.add_call`, or of `Program.add_launch` with a `Function` for its handle. The last are the patches."""
+"""Of the launcher's `add_call`, or of its `add_launch` with a `Function` for its handle. The last are the patches."""
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 

@@ -7,7 +7,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -16,9 +16,9 @@ from ..core.plan import Call, Launch, Plan, Step
 from ..core.problem import VECTOR_BYTES, Operand
 from ..core.view import View
 from . import driver
-from .binding import Arguments, Binding, Buffers, arguments_of, layouts_of
+from .binding import Binding, Buffers, arguments_of, layouts_of
 
-signer, sequence, fingerprint = _C.signer, _C.sequence, _C.fingerprint
+signer, sequence, fingerprint, without_sizes = _C.signer, _C.sequence, _C.fingerprint, _C.without_sizes
 signature = signer([], None, [])
 """Of tensors and Nones: bytes that are equal exactly when one plan serves both lists, or None if one is unreadable."""
 
@@ -88,14 +88,22 @@ def narrowing(first: int, channels: int) -> Callable[[torch.Tensor], list[torch.
     return lambda image: [image.narrow(1, first, channels)]
 
 
-def _program(steps: Sequence[Arguments], label: str, gpu: driver.Gpu | None) -> _C.Program:
-    program = _C.Program(label, gpu.entry_points if gpu else [], gpu.context if gpu else 0)
-    for step in steps:
-        if len(step) == 3:
-            program.add_call(*step)
-        else:
-            program.add_launch(step[0], step[1].handle, *step[2:])
-    return program
+class _Target(NamedTuple):
+    """What the launcher needs of a device."""
+
+    entry_points: Sequence[int]
+    context: int
+    empty: Callable[..., torch.Tensor]
+    queue: Callable[[], int]  # the stream for kernels, the thread count for CPU code
+    raw: list[Callable[..., Any]]
+
+
+@functools.lru_cache(maxsize=64)
+def _target(device: torch.device, gpu: driver.Gpu | None) -> _Target:
+    points, context, queue = (
+        (gpu.entry_points, gpu.context, gpu.current_stream) if gpu else ((), 0, torch.get_num_threads)
+    )
+    return _Target(points, context, _allocator(device), queue, _raw_allocator(device))
 
 
 class Bound:
@@ -111,11 +119,7 @@ class Bound:
     @property
     def entry(self) -> Callable[..., list[torch.Tensor]]:
         if self._entry is None:
-            (steps, inputs, layouts, outputs), gpu = self._binding, self._gpu
-            queue = gpu.current_stream if gpu else torch.get_num_threads
-            self._entry = _program(steps, self._label, gpu).bind(
-                inputs, _allocator(self._device), queue, layouts, outputs, _raw_allocator(self._device)
-            )
+            self._entry = _C.bound(self._label, _target(self._device, self._gpu), self._binding)
         return self._entry
 
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -145,11 +149,9 @@ class Executable:
         self.plan, self.device, self._label = plan, device, label
         self._names = (*inputs, *outputs)
         self._outputs = dict(outputs)
-        self._empty = _allocator(device)
         self._workspace_bytes, self._offsets = plan.workspace_bytes, plan.scratch_offsets
         self._gpu = gpu or (driver.gpu(device.index) if plan.launches else None)
-        # What the launcher needs besides addresses: the stream for kernels, the thread count for CPU code.
-        self._queue = self._gpu.current_stream if self._gpu else torch.get_num_threads
+        self._target = _target(device, self._gpu)
         self._temporary, self._variants = temporary, dict[tuple[int, ...], Executable]()
         self._arrange()
         if not temporary:
@@ -158,15 +160,17 @@ class Executable:
     def _arrange(self) -> None:
         """Gathers each run of steps that need no Python into one call."""
         stages: list[Any] = []
+        buffers, target = Buffers(self._names, self._offsets, self._label), self._target
         for in_python, group in itertools.groupby(self._steps(), lambda step: isinstance(step, Call)):
-            steps = list(group)
-            stages += steps if in_python else [self._program(steps)]
-        self._stages = stages
-        self._native = None
+            steps: list[Any] = list(group)
+            if not in_python:
+                native = tuple(arguments_of(step, buffers, self._gpu, self._temporary) for step in steps)
+                steps = [_C.Program(self._label, target.entry_points, target.context, native)]
+            stages += steps
+        self._stages, self._native = stages, None
         if len(stages) == 1 and not isinstance(stages[0], Call):
-            inputs = len(self._names) - len(self._outputs)
-            layouts, raw = layouts_of(self._outputs, self._workspace_bytes), _raw_allocator(self.device)
-            self._native = stages[0].bind(inputs, self._empty, self._queue, layouts, len(self._outputs), raw)
+            outputs, layouts = len(self._outputs), layouts_of(self._outputs, self._workspace_bytes)
+            self._native = _C.bound(self._label, target, Binding(native, len(self._names) - outputs, layouts, outputs))
         self._lone_call = len(stages) == 1 and [getattr(stages[0], "returns", None)] == list(self._outputs)
 
     @property
@@ -209,12 +213,6 @@ class Executable:
 
         return Call(wait)
 
-    def _program(self, steps: list[Any]) -> _C.Program:
-        buffers = Buffers(self._names, self._offsets, self._label)
-        return _program(
-            [arguments_of(step, buffers, self._gpu, self._temporary) for step in steps], self._label, self._gpu
-        )
-
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         if self._native is not None:
             return self._native(*inputs)
@@ -223,7 +221,7 @@ class Executable:
         return self.run_into(inputs, [None] * len(self._outputs), self._workspace())
 
     def _workspace(self) -> torch.Tensor | None:
-        return self._empty((self._workspace_bytes,), (1,), torch.uint8) if self._workspace_bytes else None
+        return self._target.empty((self._workspace_bytes,), (1,), torch.uint8) if self._workspace_bytes else None
 
     def run_into(
         self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor | None], workspace: torch.Tensor | None
@@ -240,7 +238,7 @@ class Executable:
             if isinstance(stage, Call):
                 self._call(stage, tensors)
             else:
-                stage.run(self._queue(), *(tensors[name] for name in self._names), workspace)
+                stage.run(self._target.queue(), *(tensors[name] for name in self._names), workspace)
         return [tensors[name] for name in self._outputs]
 
     def _call(self, step: Call, tensors: dict[str, torch.Tensor]) -> Any:
