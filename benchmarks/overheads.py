@@ -1,6 +1,6 @@
 """What Find costs: ResNet-50's first tuning step, a tuned step's peak memory, a cache hit's host time, and the import.
 
-Without a GPU, ResNet-50 is left out.
+MobileNetV2's patched step shows the host time of a whole model. Without a GPU, the two models are left out.
 The first figure means what it says only if TORCH_CONVFIND_CACHE names an empty folder, so by default it is given one.
 """
 
@@ -21,8 +21,8 @@ import torchvision
 
 import torch_convfind as cf
 
-from . import suite
-from .steps import DEVICE, Step
+from . import suite, turns
+from .steps import DEVICE, Case, Step, make_step
 
 
 def seconds(step: Step, repeats: int = 1) -> float:
@@ -69,6 +69,19 @@ def resnet50() -> dict[str, float]:
     }
 
 
+def in_turns(case: str) -> dict[str, float]:
+    """The step of `benchmarks.models`. One that the host bounds drifts by a tenth, so stock and `patch` take turns."""
+    stock, ours = (make_step(Case.parse(case), 224, rewrite) for rewrite in (None, cf.patch))
+    turns.first_step(stock, "stock")
+    turns.first_step(ours, "patched")
+    with turns.alone():
+        rounds = [[1e3 * seconds(step, 3) for step in (stock, ours)] for _ in range(43)][3:]
+    stock_ms, ours_ms = map(statistics.median, zip(*rounds, strict=True))
+    quartiles = statistics.quantiles(theirs / own for theirs, own in rounds)
+    speeds = dict(zip(("speed_lower_quartile", "speed", "speed_upper_quartile"), quartiles, strict=True))
+    return {"stock_step_ms": stock_ms, "patched_step_ms": ours_ms, **speeds}
+
+
 def host_time(*names: str, exclude: tuple[str, ...] = ()) -> dict[str, float]:
     """Forward plus backward of a layer so small that its arithmetic is never waited for."""
     dtype, channels, size = (torch.bfloat16, 64, 14) if DEVICE == "cuda" else (torch.float32, 2, 2)
@@ -98,7 +111,7 @@ def import_time() -> dict[str, float]:
 
 OURS = [name for name in cf.solvers() if not name.startswith("aten")]
 MEASUREMENTS: dict[str, Callable[[], dict[str, float]]] = {
-    **({"resnet50": resnet50} if DEVICE == "cuda" else {}),
+    **({"resnet50": resnet50, "mobilenet_v2": lambda: in_turns("train:mobilenet_v2:128")} if DEVICE == "cuda" else {}),
     "hit_on_our_kernels": lambda: host_time(exclude=("aten",)),
     "hit_on_stock": lambda: host_time("aten"),
     "hit_on_both": lambda: host_time(

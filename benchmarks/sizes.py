@@ -150,7 +150,7 @@ def untuned(name: str) -> dict[str, float]:
             torch.cuda.empty_cache()
             cf.wait()
     before = device_ms()
-    turns.first_step(step, "fused")
+    turns.first_step(step, "fused", force=True)  # or at a shipped size it would time only what has just served
     after = device_ms()
     return {"untuned_ms": before, "tuned_ms": after, "share_of_tuned": round(after / before, 3)}
 
@@ -194,7 +194,8 @@ def jobs_of(part: str, arguments: argparse.Namespace) -> list[tuple[str, tuple[A
     if part == "layer":
         return [(name, (first_call, name, on)) for name in LAYERS for on in (False, True)]
     if part == "first":
-        return [(name, (first_step, name, way)) for name in chosen(*UNTUNED) for way in ("fused", "compiled-stock")]
+        ways = ["fused", *["compiled-stock"] * (not arguments.no_compile)]
+        return [(name, (first_step, name, way)) for name in chosen(*UNTUNED) for way in ways]
     if part == "untuned":
         return [(name, (untuned, name)) for name in chosen(*UNTUNED)]
     if part == "tuning":
@@ -212,6 +213,9 @@ def main() -> None:
     ways = ["stock", *["stock_benchmark"] * (DEVICE == "cuda"), "fused", "fused_tuned"]
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways, help="for streams")
     parser.add_argument("--most-benchmarked", type=int, default=200, help="--most for stock with cudnn.benchmark")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="for first; `workloads` also gives the compiler's time"
+    )
     turns.add_jobs_option(parser)
     arguments = parser.parse_args()
     results = {"most": arguments.most, "most_benchmarked": arguments.most_benchmarked}

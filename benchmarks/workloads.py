@@ -69,7 +69,7 @@ def kernel_times(step: Step, repeats: int = 3) -> dict[str, float]:
 def measure(name: str, way: str, kernels_shown: int, budget: float | None) -> Times:
     torch.backends.cudnn.benchmark = way != "stock"
     step, _ = make_step(name, way)
-    turns.first_step(step, way, budget=budget)
+    compiling = turns.first_step(step, way, budget=budget)
     with turns.alone():
         wall = wall_ms(step, 5)
         torch.cuda.reset_peak_memory_stats()
@@ -77,7 +77,8 @@ def measure(name: str, way: str, kernels_shown: int, budget: float | None) -> Ti
         for kernel, ms in list(kernels.items())[:kernels_shown]:
             print(f"{name:18}{way:16}{ms:10.3f} ms  {kernel[:100]}", flush=True)
     peak = torch.cuda.max_memory_allocated() / 2**30
-    return {"device_ms": round(sum(kernels.values()), 3), "ms": round(wall, 3), "peak_gib": round(peak, 3)}
+    times = {"device_ms": round(sum(kernels.values()), 3), "ms": round(wall, 3), "peak_gib": round(peak, 3)}
+    return times | ({"compile_thread_s": compiling} if way == "compiled-stock" else {})
 
 
 def main() -> None:

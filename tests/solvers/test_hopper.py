@@ -143,6 +143,13 @@ def test_split_tiles_meet_their_sums_in_any_order_of_blocks(c, k, pair, monkeypa
     verify("igemm_sm90", problem, exactly(problem, {"tile_m": 64, "tile_n": 64} | pair))
 
 
+def test_turned_tiles_meet_the_sums_of_many_blocks(monkeypatch):
+    """With over 64, only half a warp has a total to store."""
+    monkeypatch.setattr(WeightTiles, "blocks", property(lambda tiles: 65))
+    problem = half_problem((5, 8, 31, 30), (24, 8, 2, 2), direction="bwd_weights", padding=1)
+    verify("igemm_sm90", problem, exactly(problem, {"tile_m": 256, "tile_n": 32, "unit": 32}))
+
+
 def test_backward_data_takes_a_stride_that_tma_could_not():
     verify("igemm_sm90", half_problem((2, 8, 9), (8, 16, 33), stride=15, transposed=True), 0)
 

@@ -167,8 +167,9 @@ def _thinned(candidates: list[Candidate], policy: Policy) -> tuple[list[Candidat
     problem, device = candidates[0].problem, candidates[0].device
     own = {name: list(group) for name, group in itertools.groupby(candidates, lambda one: one.solver.name)}
     tips = _tips(problem, device, policy)
-    counts = costs.allowances(problem, device, own, bool(tips))
-    own |= {name: _promising(own[name], count, bool(tips)) for name, count in counts.items()}
+    trusts_tips = bool(tips) and not (policy.tuning and policy.tuning.force)
+    counts = costs.allowances(problem, device, own, trusts_tips)
+    own |= {name: _promising(own[name], count, trusts_tips) for name, count in counts.items()}
     for tip in tips:
         if all(tip.config != one.config for one in own.setdefault(tip.solver.name, [])):
             own[tip.solver.name].append(tip)

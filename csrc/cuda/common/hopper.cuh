@@ -9,6 +9,14 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// True in one lane of a warp, all of which must call it. Knowing that lane to be alone, ptxas wraps no loop round each
+// of its TMA instructions.
+DEVICE bool elect_one() {
+  u32 is_elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(is_elected));
+  return is_elected;
+}
+
 // Barriers in shared memory
 
 DEVICE void init_barrier(u32 barrier, int arrivals) {

@@ -32,6 +32,9 @@ DEVICE u32 swizzled(int row, int unit) {
 // The same value in every lane, in a way that lets the compiler keep it in a uniform register.
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// Whether this thread of the producer's warpgroup is the one that issues its loads.
+DEVICE bool is_loader() { return warp_index() % 4 == 0 && elect_one(); }
+
 // One thread's position in the ring. Each stage has a barrier that says it is full and one that says it is free.
 // A cluster of two `Blocks` that need the same operand keeps in step: a stage is free once both have used it, and they
 // take turns to load that operand for both.

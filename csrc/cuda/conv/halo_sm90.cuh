@@ -71,7 +71,7 @@ struct HaloSm90 {
     await_previous_kernel();
     if (warp >= 8) {
       Registers::as_producer();
-      if (threadIdx.x != 256) return;
+      if (!is_loader()) return;
       for (u32 index = first; index < p.tiles; index += stride, ring.advance()) {
         const Tile tile(p, index);
         const u32 full = ring.fill(HALO_BYTES + (index == first ? TAPS * BOX_BYTES : 0));

@@ -94,7 +94,7 @@ struct IgemmSm90 {
       if (warp > 4 * CONSUMERS) {
         if constexpr (Config::ZERO_FILL)
           Output::zero_empty_phases(p.output, 3 * blockIdx.x + warp % 4 - 1, 3 * gridDim.x);
-      } else if (threadIdx.x % 32 == 0) {
+      } else if (elect_one()) {
         produce(p, shared, ring);
       }
     } else {

@@ -22,6 +22,20 @@ struct PixelWalk {
   }
   DEVICE Place locate(u32 pixel) const { return locate(pixel, depth, height, width); }
 
+  // Where the sum of their numbers lies. One thread divides more slowly than a small tile is multiplied.
+  DEVICE Place add(Place at, Place by) const {
+    const auto carries = [](int& sum, u32 size) {
+      const bool is_over = sum >= int(size);
+      sum -= is_over ? size : 0;
+      return is_over;
+    };
+    at.h += by.h + carries(at.w += by.w, width);
+    bool carry = carries(at.h, height);
+    if constexpr (Volume) carry = carries(at.d += by.d + carry, depth);
+    at.n += by.n + carry;
+    return at;
+  }
+
   // What a pixel reads at offset zero.
   DEVICE Place corner(Place at) const {
     return {at.n, lower_d + at.d * step_d, lower_h + at.h * step_h, lower_w + at.w * step_w};

@@ -44,8 +44,11 @@ struct UprightSteps {
       const u32 block = tiles.first_column_block(tile) + i;
       channels[i] = block / tiles.taps * 64, offsets[i] = shape.offsets(block % tiles.taps);
     }
-    for (u32 pixel = 64 * first; count > 0; --count, pixel += 64, ring.advance()) {
-      const Place corner = walk.corner(walk.locate(pixel));
+    const Place stride = walk.locate(64);
+    Place at = walk.locate(64 * first);
+#pragma unroll 1
+    for (u32 pixel = 64 * first; count > 0; --count, pixel += 64, at = walk.add(at, stride), ring.advance()) {
+      const Place corner = walk.corner(at);
       const u32 full = ring.fill(STAGE_BYTES), stage = shared + ring.stage * STAGE_BYTES;
       if (ring.template loads<Tiles::Y_BLOCKS>()) {
         UNROLLED (int i = 0; i < Y_BOXES; ++i)
@@ -91,8 +94,11 @@ struct TurnedSteps {
     const u32 channel = tiles.first_unit(tile) / taps * UNIT, first_tap = tiles.first_unit(tile) % taps;
     UNROLLED (int i = 0; i < UNITS; ++i)
       units[i] = (first_tap + i) / taps << 24 | shape.offsets((first_tap + i) % taps * REUSE);
-    for (u32 pixel = 64 * first; count > 0; --count, pixel += 64, ring.advance()) {
-      const Place at = walk.locate(pixel), corner = walk.corner(at);
+    const Place stride = walk.locate(64);
+    Place at = walk.locate(64 * first);
+#pragma unroll 1
+    for (u32 pixel = 64 * first; count > 0; --count, pixel += 64, at = walk.add(at, stride), ring.advance()) {
+      const Place corner = walk.corner(at);
       const u32 full = ring.fill(STAGE_BYTES), stage = shared + ring.stage * STAGE_BYTES;
       UNROLLED (int n = 0; n < Tiles::TILE_N; n += Y_ROW / 2) {
         if constexpr (Config::PADS_Y)

@@ -64,7 +64,7 @@ struct SweepSm90 {
     __syncthreads();
     if (consumer == CONSUMERS) {
       Registers::as_producer();
-      if (threadIdx.x == 128 * CONSUMERS) produce(p, shared, ring);
+      if (is_loader()) produce(p, shared, ring);
     } else {
       Registers::as_consumer();
       consume(p, shared, ring, consumer);

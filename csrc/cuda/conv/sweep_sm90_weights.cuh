@@ -53,7 +53,7 @@ struct SweepSm90Weights {
     await_previous_kernel();
     if (consumer == CONSUMERS) {
       Registers::as_producer();
-      if (threadIdx.x != 128 * CONSUMERS) return;
+      if (!is_loader()) return;
       for (u32 index = team; index < p.total_runs; index += teams, ring.advance()) {
         const Axes<int> at = X::corner_of(index, p.runs, SPAN);
         const u32 full = ring.fill(SPAN * X::BYTES + Y_BYTES), stage = shared + ring.stage * STAGE_BYTES;

@@ -61,24 +61,33 @@ struct WeightTiles {
   }
 
   // A quad is four consecutive accumulators of a thread: two columns of two rows that are 8 apart.
-  DEVICE void store(u32 tile, u32 quad, u32 thread, float4 sums) const {
+  // A whole warp calls it, of which the first 16 threads or all have something that `is_real`.
+  DEVICE void store(u32 tile, u32 quad, u32 thread, float4 sums, bool is_real = true) const {
     if constexpr (Config::UNIT)
-      store_turned(tile, quad, thread, sums);
-    else
+      store_turned(tile, quad, thread, sums, is_real);
+    else if (is_real)
       store_upright(tile, quad, thread, sums);
   }
 
-  DEVICE void store_turned(u32 tile, u32 quad, u32 thread, float4 sums) const {
+  // Rows are channels here. The threads of four rows swap values until each has those four of one filter.
+  DEVICE void store_turned(u32 tile, u32 quad, u32 thread, float4 sums, bool is_real) const {
     constexpr u32 UNIT = Config::UNIT, REUSE = Config::REUSE;
     const u32 consumer = thread / 128, lane = thread % 32;
-    const u32 row = (consumer / REUSE * ROW_BLOCKS + quad / (COLUMNS / 8)) * 64 + thread % 128 / 32 * 16 + lane / 4;
+    const bool is_odd = lane & 4, is_lower = lane & 8;
+    const u32 left = pack<Out>(sums.x, sums.z), right = pack<Out>(sums.y, sums.w);
+    const u32 beside = __shfl_xor_sync(~0u, is_odd ? left : right, 4);
+    const u32 even = is_odd ? beside : left, odd = is_odd ? right : beside;
+    const u32 upper = (even & 0xffff) | odd << 16, lower = even >> 16 | (odd & 0xffff0000);
+    const u32 others = __shfl_xor_sync(~0u, is_lower ? upper : lower, 8);
+
+    const u32 block = consumer / REUSE * ROW_BLOCKS + quad / (COLUMNS / 8);
+    const u32 row = block * 64 + thread % 128 / 32 * 16 + is_lower * 8 + lane / 16 * 4;
     const u32 unit = first_unit(tile) + row / UNIT, tap = unit % (taps / REUSE) * REUSE + consumer % REUSE;
     const u32 channel = unit / (taps / REUSE) * UNIT + row % UNIT;
-    const u32 filter = first_column(tile) + quad % (COLUMNS / 8) * 8 + lane % 4 * 2;
-    if (filter >= filters) return;
-    Out *const to = values + (filter * taps + tap) * channels + channel, *const next = to + taps * channels;
-    if (channel < channels) to[0] = narrow<Out>(sums.x), next[0] = narrow<Out>(sums.y);
-    if (channel + 8 < channels) to[8] = narrow<Out>(sums.z), next[8] = narrow<Out>(sums.w);
+    const u32 filter = first_column(tile) + quad % (COLUMNS / 8) * 8 + lane % 4 * 2 + is_odd;
+    if (is_real && filter < filters && channel < channels)
+      *reinterpret_cast<uint2*>(values + (filter * taps + tap) * channels + channel) =
+          is_lower ? uint2{others, lower} : uint2{upper, others};
   }
 
   DEVICE void store_upright(u32 tile, u32 quad, u32 thread, float4 sums) const {
@@ -127,7 +136,7 @@ struct WeightsSm90 {
     await_previous_kernel();
     if (consumer == Tiles::CONSUMERS) {
       Registers::as_producer();
-      if (threadIdx.x == Tiles::THREADS) {
+      if (is_loader()) {
         p.tiles.for_each_segment(
             [&](u32 tile, u32 first, u32 count) { p.steps.load(p.x, p.y, p.tiles, tile, first, count, shared, ring); });
         release_next_kernel();
@@ -185,7 +194,9 @@ struct FinishWeightsSm90 {
     if (parts == 1) return;
     const Quad total = sum_over_parts<LANES, Config::SLICES, Quad>(
         parts, [&](int part) { return Quad{tiles.slot(first + part, tile)[index]}; });
-    if (threadIdx.x < LANES) tiles.store(tile, index / Tiles::THREADS, index % Tiles::THREADS, total.v);
+    static_assert(LANES % 16 == 0, "see `store`");
+    if (threadIdx.x < max(LANES, 32))
+      tiles.store(tile, index / Tiles::THREADS, index % Tiles::THREADS, total.v, threadIdx.x < LANES);
   }
 };
 

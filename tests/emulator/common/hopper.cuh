@@ -32,6 +32,7 @@ inline void arrive_expecting(u32 barrier, int bytes) { update_barrier(barrier, 1
 inline void await_barrier(u32 barrier, u32 parity) {
   while (reinterpret_cast<MemoryBarrier*>(emulator::shared(barrier, 8, 8))->phase == parity) emulator::yield(false);
 }
+inline bool elect_one() { return threadIdx.x % 32 == 0; }
 inline void fence_async_proxy() {}
 inline void prefetch_map(const TensorMap&) {}
 

@@ -19,6 +19,7 @@ from .weights_sm90 import WeightTiles
 _WIDTH = 8
 _ROWS = (28, 24, 20, 16, 8)
 _WEIGHT_ROWS = (28, 16, 14, 8)
+_EVEN = 0.85  # of the processors. If an even split of each tile keeps fewer busy, `stream` comes first.
 # compute-sanitizer takes a wgmma operand to be contiguous. In backward-weights its taps overlap, so the last operand
 # would seem to run past the end of shared memory without this much after the ring.
 _SANITIZER_SLACK = 192 * 16 * 2
@@ -143,7 +144,10 @@ class HaloSm90(Solver):
         # Rows past the image are wasted, and each strip costs about two rows more than it computes.
         fitting = best_first(fitting, lambda rows: _strips(problem, rows)[1] * (rows + 2))
         if weights:
-            return [{"rows": rows, "stream": stream} for stream in (0, 1) for rows in fitting]
+            tiles = WeightTiles(problem, device, 1, 3, 1, 192, 1, False).tiles
+            blocks = tiles * max(1, device.processors // tiles)
+            is_uneven = blocks < _EVEN * device.processors * ceil_div(blocks, device.processors)
+            return [{"rows": rows, "stream": stream ^ is_uneven} for stream in (0, 1) for rows in fitting]
         return [{"rows": rows} for rows in fitting]
 
     def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
