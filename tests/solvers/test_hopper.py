@@ -150,6 +150,14 @@ def test_turned_tiles_meet_the_sums_of_many_blocks(monkeypatch):
     verify("igemm_sm90", problem, exactly(problem, {"tile_m": 256, "tile_n": 32, "unit": 32}))
 
 
+@pytest.mark.parametrize(("image", "stride"), [((5, 1), (1, 2)), ((1, 5), (2, 1)), ((1, 1), (2, 3))])
+def test_backward_data_to_a_single_row_or_column_has_one_phase_whatever_its_stride(image, stride):
+    options = {"stride": stride, "padding": 4, "dilation": 2, "direction": "bwd_data"}
+    problem = half_problem((2, 16, *image), (8, 16, 3, 3), **options)
+    configs = [one.config for one in registry.candidates("igemm_sm90", problem, planned_for())]
+    verify("igemm_sm90", problem, max(configs, key=lambda config: "reuse" in config))
+
+
 def test_backward_data_takes_a_stride_that_tma_could_not():
     verify("igemm_sm90", half_problem((2, 8, 9), (8, 16, 33), stride=15, transposed=True), 0)
 

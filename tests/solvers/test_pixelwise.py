@@ -9,11 +9,9 @@ from hypothesis import strategies as st
 
 import torch_convfind as cf
 from torch_convfind.algorithms import registry
-from torch_convfind.core.device import H100
 from torch_convfind.core.epilogue import Op, Pixelwise, Stream, activation_gradient
 from torch_convfind.core.problem import Frames
 from torch_convfind.records.description import describe_problem, parse_problem
-from torch_convfind.search.check import trials
 from torch_convfind.search.samples import samples
 
 from ..harness import (
@@ -23,7 +21,6 @@ from ..harness import (
     assert_compiles_cleanly,
     geometries,
     half_problem,
-    load,
     planned_for,
     seeded,
     verify,
@@ -103,16 +100,6 @@ def test_frames_are_read_where_they_lie(frames, epilogue, options):
     for candidate in offered[:: 7 if HAS_GPU else len(offered)]:
         assert candidate.plan.launches[0].kernel.constants["JOINS"]
         verify("igemm_sm90", problem, candidate.config)
-
-
-@pytest.mark.parametrize(("frames", "tile_m"), [(STARTING, 64), (REPLICATED, 192)], ids=str)
-def test_a_few_small_frames_split_their_sums(frames, tile_m):
-    problem = layer((2, 8, 6, 5, 9), (72, 8, 3, 2, 1), ("bias", "residual"), frames=frames)
-    offered = registry.candidates("igemm_sm90", problem, H100)  # the emulator has too few processors
-    plan = next(one.plan for one in offered if one.config["split"] and one.config["tile_m"] == tile_m)
-    assert plan.launches[0].kernel.constants["JOINS"]
-    executable, where = load(plan, problem.inputs, problem.outputs)
-    assert all(trial.check(executable) <= 1 for trial in trials(problem, where))
 
 
 @pytest.mark.parametrize("epilogue", [KEPT, UNIT, LAYER, WIDE, SLOPE], ids=["kept", "unit", "layer", "wide", "slope"])

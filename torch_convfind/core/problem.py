@@ -439,7 +439,7 @@ class Problem:
         return Operand(View.dense((n, c, count, *plane), channels_last=True), self.dtype)
 
     def _table(self, image: View, *rows: int) -> Operand:
-        return Operand(View.dense((*rows, image.shape[1])), torch.promote_types(self.dtype, torch.float32))
+        return Operand(View.dense((*rows, image.shape[1])), self._dtype_or_fp32(self.dtype is not torch.float64))
 
     @property
     def is_relay(self) -> bool:

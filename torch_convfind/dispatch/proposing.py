@@ -43,7 +43,7 @@ def _pinned(records: Sequence[Record], problem: Problem, device: Device, policy:
 
 
 def _ranked(record: Record, problem: Problem, device: Device, policy: Policy) -> Iterator[tuple[Result, Candidate]]:
-    """A record's timed results that are still offered, best first by time and host time. Each is planned in its turn."""
+    """A record's timed results that are still offered, best first by time and host time. Each is planned in turn."""
     charge_us = policy.python_us if device.type == "cuda" else 0
     in_python: list[tuple[Result, Candidate]] = []
     for result in sorted(record.timed, key=_time_us) if charge_us else record.timed:

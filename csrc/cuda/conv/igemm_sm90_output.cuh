@@ -185,8 +185,7 @@ class IgemmOutput {
       UNROLLED (int i = 0; i < TILE_N / 2; i += 2) {
         const u32 pixel = pixel_ + 64 * m + i / 2 % 2 * 8 + lane() / 4, channel = column_ + i / 4 * 8 + lane() % 4 * 2;
         float* to = p_.partials + (blockIdx.y * p_.pixels + pixel) * p_.channels + channel;
-        if (pixel < p_.grid.end() && channel < p_.channels)
-          *reinterpret_cast<float2*>(to) = {sums[m][i], sums[m][i + 1]};
+        if (pixel < p_.pixels && channel < p_.channels) *reinterpret_cast<float2*>(to) = {sums[m][i], sums[m][i + 1]};
       }
   }
 

@@ -130,6 +130,7 @@ class Walk:
     step: tuple[int, ...]
     lower: tuple[int, ...]
     reach: tuple[int, ...]
+    is_strided: bool = False  # along W, where the source's `step` is one in backward-data all the same
 
     @property
     def upper(self) -> tuple[int, ...]:
@@ -156,7 +157,7 @@ class Walk:
         (count, size, lower, reach) = (axes[-1] for axes in (self.grid, self.sizes, self.lower, self.reach))
         width = min(count + reach, max(count, size - lower, count + reach + lower))
         walk = replace(self, grid=(*self.grid[:-1], width))
-        return walk if reach and self.step[-1] == len(self.phases) == 1 and walk.is_in_range else None
+        return walk if reach and len(self.phases) == 1 and not self.is_strided and walk.is_in_range else None
 
     def over(self, image: str, sizes: tuple[int, ...]) -> Walk:
         """The same grid, laid pixel for pixel over another image."""
@@ -185,4 +186,4 @@ def walk_of(problem: Problem) -> Walk:
     else:
         source, step, grid = "x", stride, problem.y.shape[2:]
     reach = tuple(map(operator.sub, highest, lower))
-    return Walk(source, problem.views[source].shape[2:], listed, grid, step, lower, reach)
+    return Walk(source, problem.views[source].shape[2:], listed, grid, step, lower, reach, stride[-1] > 1)

@@ -39,7 +39,7 @@ _TILES = (
     *((m, n, 2, 0) for m, n in ((512, 32), (256, 96), (128, 160))),
     *((192, n, 3, 0) for n in (256, 192, 160, 128, 96, 64)),
 )
-_SPLIT_TILES = ((64, 64, 1, 0), (128, 128, 2, 0), (128, 160, 2, 0), (192, 128, 3, 0))
+_SPLIT_TILES = ((64, 64, 1, 0), (128, 128, 2, 0), (128, 160, 2, 0))
 _KEYS = ("tile_m", "tile_n", "consumers", "pingpong", "resident", "split")
 _OPTIONS = ("reuse", "narrow", "spread")  # which a config names only if they are on
 
@@ -146,9 +146,7 @@ class _Tiling:
         """How many blocks share each tile: its sum, or its phases."""
         if self.spread:
             return len(self.walk.phases)
-        if not self.split:
-            return 1
-        return min(_MOST_SHARES, self.steps // 2, self.device.processors // (self.tiles * self.samples))
+        return min(_MOST_SHARES, self.steps // 2, self.device.processors // self.tiles) if self.split else 1
 
     @property
     def has_affine(self) -> bool:
@@ -156,7 +154,7 @@ class _Tiling:
 
     @functools.cached_property
     def blocks(self) -> int:
-        if self.samples > 1 and not self.split:
+        if self.samples > 1:
             runs = self.samples * self.column_tiles
             return self.column_tiles * computed(_teams, runs, self.tiles // self.column_tiles, self.device.processors)
         has_tables = self.has_affine or self.only_fp8 or self.problem.is_pixelwise
@@ -224,7 +222,7 @@ class _Tiling:
     def is_worthwhile(self) -> bool:
         problem, phases = self.problem, self.walk.phases
         finishes_here = epilogue.sums_channels(problem) or problem.is_relay
-        if self.split and (self.shares < 2 or len(phases) > 1 or finishes_here):
+        if self.split and (self.shares < 2 or len(phases) > 1 or finishes_here or problem.frames):
             return False
         if self.spread and (epilogue.sums_channels(problem) or not all(phase.taps for phase in phases)):
             return False
