@@ -37,7 +37,7 @@ def step(device="cpu"):
 def finds(monkeypatch):
     """The problem of each Find that measures anything."""
     problems, ranking = [], rank._rank
-    monkeypatch.setattr(rank, "_rank", lambda contest: problems.append(contest.problem) or ranking(contest))
+    monkeypatch.setattr(rank, "_rank", lambda contest, n: problems.append(contest.problem) or ranking(contest, n))
     return problems
 
 

@@ -50,11 +50,13 @@ def convolve(length, batch=2, device="cpu"):
 
 def test_a_new_size_in_a_known_class_only_binds_numbers(few, device, work):
     plant_record(problem(1000, device=device), direct=1, aten=2)
-    for length in (700, 701):
+    for length in (700, 701, 701):
         convolve(length, device=device)
     work.clear()
-    assert {convolve(length, device=device) for length in range(702, 999, 37)} == {("direct", "guessed")}
-    assert not work
+    for _ in range(3):  # its first call, the one that makes a program, and a later one
+        assert {convolve(length, device=device) for length in range(702, 999, 37)} == {("direct", "guessed")}
+        assert not work
+    assert usage.usages[problem(739, device=device)].calls == 3
 
 
 @pytest.mark.parametrize("transposed", [False, True])

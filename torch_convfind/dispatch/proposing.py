@@ -134,8 +134,9 @@ def proposals(problem: Problem, device: Device, policy: Policy, is_passing: bool
     """Best first: a pin, the problem's own winners, and then what is `borrowed`."""
     family = store.Family(problem, device)
     yield from _pinned(list(family.related()), problem, device, policy)
-    records = list(family.records())
-    for record in records:
+    records = []
+    for record in family.records():
+        records.append(record)
         yield from _recorded(record, problem, device, policy)
     if not any(r.solver == STOCK and r.status == "rejected" for record in records for r in record.results):
         yield from borrowed(problem, device, policy, is_passing)

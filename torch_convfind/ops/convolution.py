@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.bounded import BoundedDict
 from ..core.formulas import Sizes
 from ..core.problem import Geometry
-from ..dispatch.cache import foresee
+from ..dispatch.cache import choose_for, foresee
 from ..dispatch.choosing import is_capturing, may_defer
 from ..dispatch.scope import Scope, state
 from ..graph.inputs import numbers
@@ -28,10 +28,11 @@ from .tracers import only_inlined
 class Layer:
     """Serves calls with one `whole_call`."""
 
-    __slots__ = ("_forward", "_shortcuts", "_sizes", "backward", "lone")
+    __slots__ = ("_forward", "_is_passing", "_shortcuts", "_sizes", "backward", "lone")
 
-    def __init__(self, lone: Lone, sizes: Sizes) -> None:
-        self.lone, self._sizes = lone, sizes
+    def __init__(self, lone: Lone, sizes: Sizes, is_passing: bool = False) -> None:
+        """If it `is_passing`, its size may never come again, and its first call is not worth a program."""
+        self.lone, self._sizes, self._is_passing = lone, sizes, is_passing
         self._forward: dict[int, Program] = {}  # by a scope's table of choices, as are the next two
         self._shortcuts: dict[int, Shortcut] = {}
         self.backward: dict[tuple[bytes | None, int], Program] = BoundedDict(8) if lone.learns else {}
@@ -39,6 +40,9 @@ class Layer:
     def run(self, scope: Scope, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         program, lone = self._forward.get(table := id(scope.choices)), self.lone
         if program is None or not program.renew():
+            if self._is_passing:
+                self._is_passing, choice = False, choose_for(lone.problem_at(self._sizes), lone.device, scope)
+                return (choice.run(x, w) if bias is None else choice.run(x, w, bias))[0]
             defers = may_defer(lone.device, scope)
             if self._sizes == lone.first_sizes and not defers:
                 foresee(lone.problem, lone.wanted[:2], lone.device, scope)
@@ -80,7 +84,7 @@ def remember(key: bytes, layer: Layer) -> None:
 def at_new_size(key: bytes, x: Tensor, w: Tensor) -> Layer | None:
     if (like := layers.get((without_sizes(key),))) is None or not like.lone.takes(x, w):
         return None
-    layer = layers[key] = Layer(like.lone, numbers(x))
+    layer = layers[key] = Layer(like.lone, numbers(x), is_passing=like.lone.only_convolves)
     return layer
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.bounded import BoundedDict
 from ..core.epilogue import BIAS
-from ..core.formulas import Sizes
+from ..core.formulas import Formulas, Sizes
 from ..core.problem import Geometry, Problem
 from ..core.view import View
 from ..dispatch.describe import describe, is_channels_last_in_stock
@@ -37,10 +37,11 @@ class Lone:
         self.wanted = [one is not None and one.requires_grad and torch.is_grad_enabled() for one in (x, w, bias)]
         self.learns, self._image = any(self.wanted), Image.of(x)
         self._parameters = {name: Value.of(one) for name, one in (("w", w), ("bias", bias)) if one is not None}
+        self.only_convolves = not self.learns and all(one.dtype is problem.dtype for one in self._parameters.values())
         axes = zip(w.shape[2:], problem.geometry.dilation, problem.geometry.padding, strict=True)
         self._least_sizes = 1, 1, *(max(1, (taps - 1) * gap + 1 - 2 * pad) for taps, gap, pad in axes)
         self._is_planar = _has_rows_inside(w.shape, w.stride()) and not (channels_last or problem.geometry.transposed)
-        self.forward = Lowering(self._write_forward, x.device)
+        self.forward, self._problems = Lowering(self._write_forward, x.device), Formulas[Problem]()
         self._backward: BoundedDict[Hashable, Lowering] = BoundedDict(16)
 
     def takes(self, x: Tensor, w: Tensor) -> bool:
@@ -53,10 +54,17 @@ class Lone:
             return True
         return _stock_layout(x, w, self.problem.geometry) is self._channels_last
 
-    def _write_forward(self, sizes: Sizes, _: Accepts) -> Routine:
-        (x,), problem, steps = values([self._image], sizes), self.problem, Steps(hardware.target(self.device))
+    def problem_at(self, sizes: Sizes) -> Problem:
+        return self._problems(self._resized, sizes, will_vary=True)
+
+    def _resized(self, sizes: Sizes) -> Problem:
+        (x,), problem = values([self._image], sizes), self.problem
         y = View.dense(problem.geometry.output_shape(x.view.shape, problem.w.shape), self._channels_last)
-        problem, operands = replace(problem, x=x.view, y=y), dict(self._parameters)
+        return replace(problem, x=x.view, y=y)
+
+    def _write_forward(self, sizes: Sizes, _: Accepts) -> Routine:
+        (x,), steps = values([self._image], sizes), Steps(hardware.target(self.device))
+        problem, operands = self._resized(sizes), dict(self._parameters)
         for name, value in self._parameters.items():
             if value.dtype is not problem.dtype:
                 operands[name] = steps.copy(value, *problem.inputs[name], is_weight=True)

@@ -10,6 +10,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..core.bounded import BoundedDict
 from ..core.device import Device
@@ -53,7 +54,12 @@ class Family:
         self.exact = self._either[-1:] if problem.benchmark else self._either
         """The places of the records for the problem's own size."""
         self._folders = {origin: _folder(origin, facts) for origin in FOLDERS}
-        self._shipped = shipped.families(hardware(device.name))
+        self._hardware = hardware(device.name)
+
+    @property
+    def _shipped(self) -> dict[str, dict[str, tuple[Any, Any]]]:
+        """A process whose problems all have records of their own never reads these."""
+        return shipped.families(self._hardware)
 
     def places(self) -> set[Place]:
         places = set()

@@ -100,9 +100,8 @@ def _time(contest: Contest) -> bool:
     return False
 
 
-def _rank(contest: Contest) -> str | None:
-    """Returns the doubt, if there is one."""
-    refusals = limits.failed_allocations(contest.where)
+def _rank(contest: Contest, refusals: int) -> str | None:
+    """Returns the doubt, if there is one. `refusals` were the `failed_allocations` before it began."""
     _qualify(contest)
     is_sound = not running(contest.entries) or _time(contest)
     is_short = any(entry.result.reason == limits.OUT_OF_MEMORY for entry in contest.entries)
@@ -128,12 +127,15 @@ def measure(
     limits.require_memory(limits.bytes_to_check(problem), where)
     contest = Contest(candidates, where, deadline, watch)
     sources = [text for candidate in candidates for text in candidate.sources]
-    compiler.compile_all(sources, arch, seconds_until(deadline))
-    doubt = None
+    doubt, refusals = None, limits.failed_allocations(where)
     with apart_from_the_program(problem, where):
         try:
+            if timed and sources and (stock := [entry for entry in contest.entries if entry.is_stock]):
+                compiler.compile_ahead(sources, arch, True)
+                probe(contest, stock, math.inf)  # cuDNN searches while ours are compiled
+            compiler.compile_all(sources, arch, seconds_until(deadline))
             if timed:
-                doubt = _rank(contest)
+                doubt = _rank(contest, refusals)
             else:
                 _check(contest, contest.entries)
         finally:
