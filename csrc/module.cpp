@@ -1,4 +1,5 @@
 // Python bindings.
+#include <malloc.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -95,6 +96,13 @@ py::object sequence(size_t inputs, size_t slots, std::vector<Sequence::Step> ste
   return function_of_tensors(Sequence(inputs, slots, std::move(steps), std::move(bound), results));
 }
 
+// What is kept for each size lies between the tensors of that size, and stops malloc from giving their pages back.
+void release_free_pages() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -104,6 +112,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("fingerprint", [](py::handle root, py::handle kept) { return Fingerprint(*reader, kept).of(root.ptr()); });
   module.def("sequence", &sequence);
+  module.def("release_free_pages", &release_free_pages);
   module.def("bound", &bound);
   module.def("without_sizes", &Signer::without_sizes);
   py::class_<Program>(module, "Program").def(py::init(&program_of)).def("run", &run);

@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..core.problem import Problem
 from ..core.solver import Config
+from ..runtime.executable import release_free_pages
 from .scope import state
 
 Source = Literal["found", "recorded", "guessed", "forced", "stock"]
@@ -39,6 +40,7 @@ def usage_of(problem: Problem) -> Usage:
         state.forget_choices(lambda choice: id(choice.usage) in dropped)
         for known, _ in rare:
             del usages[known]
+        release_free_pages()
     return usages.setdefault(problem, Usage())
 
 

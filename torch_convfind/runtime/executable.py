@@ -19,6 +19,7 @@ from . import driver
 from .binding import Binding, Buffers, arguments_of, layouts_of
 
 signer, sequence, fingerprint, without_sizes = _C.signer, _C.sequence, _C.fingerprint, _C.without_sizes
+release_free_pages = _C.release_free_pages
 signature = signer([], None, [])
 """Of tensors and Nones: bytes that are equal exactly when one plan serves both lists, or None if one is unreadable."""
 
