@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import random
 import threading
 import weakref
@@ -290,6 +291,19 @@ def test_the_users_dynamo_is_left_as_it_was():
         assert fused_with(fused) == {"0": "conv bias relu"}
     assert torch._dynamo.config.get_config_copy() == before
     assert torch._dynamo.utils.counters["frames"] == counters
+
+
+@pytest.mark.parametrize("collects", [True, False])
+@pytest.mark.parametrize("is_refused", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(collects, is_refused):
+    _, model = wired(branches_on_values if is_refused else first)
+    (gc.enable if collects else gc.disable)()
+    try:
+        model(image())
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
+    assert bool(vars(model)[FUSED].captures) != is_refused
 
 
 def test_sizes_that_change_share_a_capture(monkeypatch):
