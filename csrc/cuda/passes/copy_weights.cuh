@@ -13,7 +13,7 @@ struct CopyWeights {
   using In = typename Config::InT;
   using Out = typename Config::OutT;
   static constexpr int THREADS = Config::THREADS, VECTOR = Config::VECTOR;
-  static constexpr int LOADS = Config::TILE_ELEMENTS / VECTOR / THREADS, LINE = 128 / sizeof(In);
+  static constexpr int LOADS = Config::TILE_ELEMENTS / VECTOR / THREADS;
 
   struct Weight {
     const In* source;
@@ -51,9 +51,6 @@ struct CopyWeights {
       *reinterpret_cast<Run<Out, Width>*>(w.result + at) = converted;
     };
 
-    // Only L2 may be filled while the kernel before this one, which may have written the source, ends.
-    for (u32 i = threadIdx.x * LINE; i < count; i += THREADS * LINE) prefetch_to_l2(w.source + places(i, from_last).y);
-    await_previous_kernel();
     for (u32 start = threadIdx.x * Width; start < count; start += LOADS * THREADS * Width) {
       Loaded loaded[LOADS];
       const auto each = [&](const auto& visit) {
@@ -86,6 +83,7 @@ struct CopyWeights {
     while (index + 1 < p.count && p.weights[index + 1].first_block <= blockIdx.x) ++index;
     const Weight w = p.weights[index];
     release_next_kernel();
+    await_previous_kernel();
     const u32 block = blockIdx.x - w.first_block;
     (w.channels | w.chunk) % VECTOR ? copy<1>(w, block) : copy<VECTOR>(w, block);
   }
