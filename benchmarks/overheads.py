@@ -22,6 +22,7 @@ import torchvision
 import torch_convfind as cf
 
 from . import suite, turns
+from .sizes import calls, our_share
 from .steps import DEVICE, Case, Step, make_step
 
 
@@ -75,11 +76,12 @@ def in_turns(case: str) -> dict[str, float]:
     turns.first_step(stock, "stock")
     turns.first_step(ours, "patched")
     with turns.alone():
+        before = calls()
         rounds = [[1e3 * seconds(step, 3) for step in (stock, ours)] for _ in range(43)][3:]
     stock_ms, ours_ms = map(statistics.median, zip(*rounds, strict=True))
     quartiles = statistics.quantiles(theirs / own for theirs, own in rounds)
     speeds = dict(zip(("speed_lower_quartile", "speed", "speed_upper_quartile"), quartiles, strict=True))
-    return {"stock_step_ms": stock_ms, "patched_step_ms": ours_ms, **speeds}
+    return {"stock_step_ms": stock_ms, "patched_step_ms": ours_ms, **speeds, "our_share": our_share(before)}
 
 
 def host_time(*names: str, exclude: tuple[str, ...] = ()) -> dict[str, float]:

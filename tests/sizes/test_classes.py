@@ -1,5 +1,6 @@
 """One record, one check and one choice serve a class of sizes."""
 
+import contextlib
 import gc
 import itertools
 import re
@@ -60,7 +61,7 @@ def test_a_new_size_in_a_known_class_only_binds_numbers(few, device, work):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_call_that_differs_from_a_known_one_only_in_its_image_gets_stocks_result_or_error(device, transposed):
+def test_a_call_that_differs_from_a_known_one_only_in_its_image_gets_stocks_result_or_error(few, device, transposed):
     name, w = "conv_transpose2d" if transposed else "conv2d", torch.randn(4, 4, 3, 3, device=device).double()
     shapes = [(2, 4, 9, 9), (1, 4, 5, 12), (2, 5, 9, 9), (2, 4, 2, 9), (3, 4, 3, 3), (2, 4, 1, 1), (0, 4, 9, 9)]
     for shape, layout in itertools.product(shapes, (torch.contiguous_format, torch.channels_last)):
@@ -72,7 +73,8 @@ def test_a_call_that_differs_from_a_known_one_only_in_its_image_gets_stocks_resu
                 with pytest.raises(RuntimeError, match=re.escape(str(error))):
                     getattr(cf, name)(x, w)
             else:
-                assert_close(getattr(cf, name)(x, w), expected, check_stride=True)
+                with support.only_ours("fwd") if x.numel() else contextlib.nullcontext():
+                    assert_close(getattr(cf, name)(x, w), expected, check_stride=True)
 
 
 def test_a_check_of_a_class_serves_later_processes_until_the_code_changes(few, work, monkeypatch):

@@ -184,7 +184,7 @@ def _tuned_configs(solver: Solver, problem: Problem, device: Device) -> Iterator
 
 
 def candidate(name: str, config: Config, problem: Problem, device: Device) -> Candidate | None:
-    """One of `candidates`, found without putting the others in order."""
+    """The one with this config if the solver `offers` it, found without putting the others in order."""
     solver = for_problem(_solvers[name], problem)
     if declines(name, problem, device) is None and solver.offers(problem, device, config):
         return Candidate(solver, {key: int(number) for key, number in config.items()}, problem, device)

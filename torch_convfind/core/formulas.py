@@ -65,8 +65,6 @@ class Formulas(Generic[_T]):
         return result
 
     def __call__(self, function: Callable[..., _T], sizes: Sizes, *context: Any, will_vary: bool = False) -> _T:
-        if (formulas := self._formulas) and (result := evaluated(formulas[0], sizes)) is not None:
-            return result
         for result in self.known(sizes):
             return result
         return self.planned(function, sizes, *context, will_vary=will_vary)

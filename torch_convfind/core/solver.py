@@ -65,7 +65,7 @@ class Solver(ABC):
         return [{}]
 
     def offers(self, problem: Problem, device: Device, config: Config) -> bool:
-        """Whether `config` is among `configs`. Override it only to say so sooner."""
+        """Whether `config` is among `configs`, or left out of them only as too slow. Override it to say so sooner."""
         return config in self.configs(problem, device)
 
     def least_time_us(self, problem: Problem, device: Device) -> float:

@@ -137,11 +137,9 @@ def _miss(problem: Problem, where: torch.device, scope: Scope, key: object, sett
         calls = (usage := usage_of(problem)).calls + 1
         offer = classes.offer(problem, where, scope, settings, calls)
         searching.meet(problem)
-        due = choosing.RECURRING_CALLS if offer.terms.is_stopgap else 0
-        if scope.session and calls < scope.session.min_calls and not calls < due < scope.session.min_calls:
-            due = scope.session.min_calls
-        if due > calls:
-            choice: Choice = _Waiting(problem, offer, usage, due, scope, key)
+        dues = (scope.session.min_calls if scope.session else 0, choosing.RECURRING_CALLS * offer.terms.is_stopgap)
+        if max(dues) > calls:
+            choice: Choice = _Waiting(problem, offer, usage, min(due for due in dues if due > calls), scope, key)
         else:
             choice = Choice(problem, offer, usage)
         if not choosing.is_capturing(where):  # a choice made then may have passed over an unchecked one
