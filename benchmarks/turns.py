@@ -124,19 +124,32 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, backend=_compile_then_wait, dynamic=False)
 
 
+@contextlib.contextmanager
+def _timing_compiler(spans: list[float]) -> Iterator[None]:
+    """Adds this thread's seconds for each frame that Dynamo compiles. A model whose graph breaks has many."""
+    from torch._dynamo.callback import callback_handler as handler
+
+    begin = handler.register_start_callback(lambda _: spans.append(-time.thread_time()))
+    end = handler.register_end_callback(lambda _: spans.append(spans.pop() + time.thread_time()))
+    try:
+        yield
+    finally:
+        handler.remove_start_callback(begin)
+        handler.remove_end_callback(end)
+
+
 def first_step(step: Callable[[], Any], way: str, **options: Any) -> float:
     """Tunes or compiles, as the name of the way says, without disturbing what other processes time.
 
-    Returns the seconds that this thread spent compiling. With any number of cores, the compiler takes at least as long.
+    Returns this thread's seconds in compiling stock. With any number of cores, the compiler takes at least as long.
     """
-    is_stock, clock = way.endswith("stock"), [time.thread_time()]
-    with contextlib.ExitStack() as turn, contextlib.nullcontext() if is_stock else cf.tuning(**options):
+    is_stock, spans = way.endswith("stock"), list[float]()
+    with contextlib.ExitStack() as turn, _timing_compiler(spans) if is_stock else cf.tuning(**options):
         _waits.append(lambda: turn.enter_context(_undisturbed() if is_stock else _taking_turns()))
-        _waits.append(lambda: clock.append(time.thread_time()))
         while _waits and not way.startswith("compiled"):
             _waits.pop()()
         step()
-    return round(clock[-1] - clock[0], 1)
+    return round(sum(spans), 1)
 
 
 @contextlib.contextmanager

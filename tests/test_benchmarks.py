@@ -1,15 +1,17 @@
 """The benchmarks need a GPU to run, but must not rot without one."""
 
 import importlib
+import itertools
 import json
 import pkgutil
+import types
 
 import pytest
 import torch
 
 import benchmarks
 import torch_convfind as cf
-from benchmarks import averages, chart, fallback, layers, models, reported, suite
+from benchmarks import averages, chart, fallback, layers, models, reported, suite, turns
 
 
 @pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(benchmarks.__path__)])
@@ -65,3 +67,15 @@ def test_a_reported_layer_is_timed_beside_stock(fresh):
     row = reported.measure(cf.Problem.create((2, 8, 6, 6), (8, 8, 3, 3), device="cpu"), torch.device("cpu"))
     assert row["choice"].split()[0] in cf.solvers()
     assert min(row["stock_us"], row["choice_us"]) > 0
+
+
+def test_the_compilers_time_counts_every_graph(monkeypatch):
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    monkeypatch.setattr(turns, "time", types.SimpleNamespace(thread_time=itertools.count().__next__))
+    monkeypatch.setattr(turns, "_waits", [])
+    step = torch.compile(broken, backend="eager")
+    assert turns.first_step(lambda: step(torch.ones(2)), "compiled-stock") == 2
