@@ -1,6 +1,7 @@
 """How long the first step of a later process takes: a fused model with a warm cache, and stock with `cudnn.benchmark`.
 
 The clock starts once the model is built. Capturing it, importing Dynamo and loading the kernels all count.
+Each side has had an earlier process, since stock's first on a machine takes several times as long as its later ones.
 """
 
 from __future__ import annotations
@@ -40,8 +41,9 @@ def main() -> None:
     if arguments.way:
         return print(first_step_seconds(Case.parse(arguments.case), arguments.size, arguments.way))
     command = [sys.executable, "-m", __spec__.name, arguments.case, f"--size={arguments.size}", "--way"]
-    seconds = {way: round(float(subprocess.check_output([*command, way])), 2) for way in WAYS}
-    del seconds["tuning"]  # which only warms the cache
+    for way in ("tuning", "stock"):
+        subprocess.check_output([*command, way])
+    seconds = {way: round(float(subprocess.check_output([*command, way])), 2) for way in ("stock", "fused")}
     suite.save(arguments, DEVICE, {"case": arguments.case, "first_step_s": seconds})
     print(*(f"{way} {value} s" for way, value in seconds.items()), sep="  ")
 
