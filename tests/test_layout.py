@@ -58,7 +58,7 @@ def test_importing_starts_nothing(fresh):
     script = """
 import sys, threading, torch, torch_convfind
 assert not torch.cuda.is_initialized() and threading.active_count() == 1
-assert "cupy_backends" not in sys.modules and "torch._dynamo" not in sys.modules
+assert not {"cupy_backends", "torch._dynamo", "sympy"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert not fresh.exists()

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..core.problem import tf32_allowed
 from ..core.view import View
@@ -18,6 +17,7 @@ from ..ops.layout import contiguous, merged, relaid, restrided
 from ..ops.region import Region
 from . import aliases, idioms, projections
 from .calls import Named, arguments, changed_in_place, example, name_of, recognise
+from .sizes import always_holds
 from .strides import RESHAPES, has_channels_inside, in_stock, order_of
 
 _RELAID = Named("relaid", relaid, pure=True)
@@ -192,7 +192,7 @@ def _merges(source: Tensor, result: Tensor) -> list[int] | None:
     """How many of the source's axes make each of the result's, if a reshape splits none."""
     sizes, counts = list(source.shape), []
     for wanted in result.shape:
-        count = next((n for n in range(len(sizes) + 1) if statically_known_true(math.prod(sizes[:n]) == wanted)), None)
+        count = next((n for n in range(len(sizes) + 1) if always_holds(math.prod(sizes[:n]) == wanted)), None)
         if count is None:
             return None
         counts.append(count)

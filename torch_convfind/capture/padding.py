@@ -6,7 +6,6 @@ import operator
 from typing import Any
 
 from torch import SymInt, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..algorithms.passes.pixelnorm import MODES, Border
 from ..core.problem import Geometry
@@ -18,6 +17,7 @@ from ..graph.pixels import Extend, PixelNorm
 from . import aliases, idioms, layouts, strides
 from .calls import CONVOLUTIONS, arguments, example, name_of, recognise
 from .frames import ALL, FIRST, LAST, extend, frames_of, parts_in_depth
+from .sizes import always_holds
 
 Widths = list[tuple[int, int]]
 
@@ -74,7 +74,7 @@ def _into_geometry(node: fx.Node, geometry: Geometry, operands: Any, x: fx.Node,
         size, taps, outputs = (example(one).shape[2 + axis] for one in (x, weight, node))
         before, after, idle = before + own, after + own, 0
         while axis == 0 and idle + 1 < taps and before - dilation >= after:  # a tap that reads only zeros is left out
-            if not statically_known_true((outputs - 1) * stride < before):
+            if not always_holds((outputs - 1) * stride < before):
                 break
             before, idle = before - dilation, idle + 1
         if idle:
@@ -82,7 +82,7 @@ def _into_geometry(node: fx.Node, geometry: Geometry, operands: Any, x: fx.Node,
                 weight = node.graph.call_method("narrow", (weight, 2, idle, int(taps - idle)))
                 weight.meta = node.meta | {"example_value": fake[:, :, idle:]}
         reach = (taps - idle - 1) * dilation + 1
-        is_even = before == after or statically_known_true((size + 2 * before - reach) // stride + 1 == outputs)
+        is_even = before == after or always_holds((size + 2 * before - reach) // stride + 1 == outputs)
         padding.append(before if is_even else min(before, after))
         left.append((0, 0) if is_even else (before - padding[-1], after - padding[-1]))
     node.args, node.kwargs = (
@@ -183,7 +183,7 @@ def _cache_channels_last(x: fx.Node) -> None:
     for clone in clones:
         cut: Any = clone.args[0]
         if aliases.is_cached(clone):
-            is_whole = is_spare and statically_known_true(example(clone).shape[2] == example(x).shape[2])
+            is_whole = is_spare and always_holds(example(clone).shape[2] == example(x).shape[2])
             _return_channels_last(clone, x if is_whole else cut, copy=not is_whole)
         for joined in [user for user in clone.users if parts_in_depth(user) and aliases.is_cached(user)]:
             if len(clone.users) == 1 and aliases.is_undisturbed(clone, joined, x):

@@ -12,11 +12,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from . import aliases, idioms
 from .calls import Named, example, name_of
+from .sizes import always_holds
 
 _LEAST_LAYERS = 3
 _MOST_ELEMENTS = 1 << 24  # of the weights and results that are copied
@@ -92,7 +92,7 @@ def join(graph: fx.Graph, is_ours: Callable[[fx.Node], bool]) -> None:
         for layer in (first, *others):
             more = example(layer).numel() + example(layer.args[1]).numel()
             is_ready = all(one < first for one in layer.all_input_nodes)
-            fits = statically_known_true(elements + more <= _MOST_ELEMENTS)
+            fits = always_holds(elements + more <= _MOST_ELEMENTS)
             if is_ready and fits and aliases.is_undisturbed(first, layer, layer.args):
                 group, elements = [*group, layer], elements + more
         groups += [group] * (len(group) >= _LEAST_LAYERS)

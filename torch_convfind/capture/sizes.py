@@ -16,6 +16,13 @@ def is_size(node: fx.Node) -> bool:
     return name_of(node) is not None and isinstance(example(node), torch.SymInt | torch.SymFloat | torch.Size | int)
 
 
+def always_holds(condition: bool | torch.SymBool) -> bool:
+    """At every size, so that it needs no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # importing sympy takes a while
+
+    return statically_known_true(condition)
+
+
 def erase(node: fx.Node, parts: Collection[fx.Node] = ()) -> None:
     """With the `parts` and the sizes that only it needed."""
     sources = node.all_input_nodes
@@ -27,7 +34,7 @@ def erase(node: fx.Node, parts: Collection[fx.Node] = ()) -> None:
 
 def from_inputs(graph: fx.Graph, sizes: Sequence[Any]) -> tuple[Callable[..., list[Any]], list[fx.Node]] | None:
     """A function that works the sizes out, and the inputs of the graph that it takes. None if there are not enough."""
-    from torch.utils._sympy.interp import sympy_interp  # importing sympy takes a while
+    from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     formulas = [size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes]
