@@ -204,6 +204,16 @@ def test_the_worst_output_counts_and_a_constant_is_no_signal():
         assert noise_of(other, [signal]) == math.inf
 
 
+def test_every_value_of_a_large_output_counts_in_any_layout():
+    reference = (torch.randn(2, 3, 150, 170, generator=torch.Generator().manual_seed(0)) + 7).bfloat16()
+    output = (reference * 1.02).contiguous(memory_format=torch.channels_last)
+    reference[1, 0, 3, 3] = output[1, 0, 3, 3] = -torch.inf
+    ours, right = (one[reference.isfinite()].double() for one in (output, reference))
+    assert noise_of([output], [reference]) == pytest.approx((ours - right).square().mean() / right.var(correction=0))
+    output[-1, -1, -1, -1] = torch.nan
+    assert noise_of([output], [reference]) == math.inf
+
+
 def test_bad_arguments_change_nothing():
     net, calls = Net(), itertools.count()
     for error, message, calibrate, options in [

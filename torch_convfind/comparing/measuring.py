@@ -72,16 +72,24 @@ def numbers_in(value: object) -> Iterator[Tensor]:
         yield from numbers_in([getattr(value, field.name, None) for field in fields(value)])
 
 
-def relative_error(ours: Sequence[Tensor], stocks: Sequence[Tensor]) -> float | None:
-    """The norm of the difference over the norm of stock's. Infinite if the shapes, or the Infs and NaNs, differ."""
+def relative_error(ours: Sequence[Tensor], stocks: Sequence[Tensor], centre: complex = 0) -> float | None:
+    """The norm of the difference, over that of stock's less `centre`. Infinite if shapes, or Infs and NaNs, differ."""
     if [one.shape for one in ours] != [one.shape for one in stocks]:
         return math.inf
     if not stocks:
         return None
     difference = size = 0.0
-    for one, other in zip(ours, stocks, strict=True):
-        if not torch.equal(finite := other.isfinite(), one.isfinite()):
-            return math.inf
-        one, other = (side.where(finite, 0).to(torch.promote_types(side.dtype, torch.float64)) for side in (one, other))
-        difference, size = math.hypot(difference, (one - other).norm()), math.hypot(size, other.norm())
+    for pair in zip(ours, stocks, strict=True):
+        for one, other in zip(*map(wide_pieces, pair), strict=True):
+            if not math.isfinite(apart := float((one - other).norm())):
+                if not torch.equal(finite := other.isfinite(), one.isfinite()):
+                    return math.inf
+                one, other = one[finite], other[finite]
+                apart = float((one - other).norm())
+            difference, size = math.hypot(difference, apart), math.hypot(size, (other - centre).norm())
     return difference / size if size else math.inf if difference else 0.0
+
+
+def wide_pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """In double precision, and small enough to stay in the cache."""
+    return (piece.to(torch.promote_types(piece.dtype, torch.float64)) for piece in tensor.flatten().split(1 << 16))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import contextlib
 import math
 from collections import defaultdict
@@ -16,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..capture.calls import CONVOLUTIONS
 from ..capture.upsampling import folded_filter
 from ..comparing.copies import RandomState
-from ..comparing.measuring import numbers_in, relative_error
+from ..comparing.measuring import numbers_in, relative_error, wide_pieces
 from ..core import fp8
 from .choosing import Item, Residual, layers_of
 
@@ -45,9 +46,15 @@ class Calibration:
 
 def _error(output: Tensor, reference: Tensor) -> float:
     """A constant is no signal. The logits of a classifier can be mostly that, and would hide a change of class."""
-    finite = reference[reference.isfinite()].to(torch.promote_types(reference.dtype, torch.float64))
-    mean = finite.mean() if (finite != finite[:1]).any() else 0
-    return relative_error([output.to(finite.dtype) - mean], [reference.to(finite.dtype) - mean]) or 0.0
+    finite = reference.flatten()
+    if not cmath.isfinite(total := _sum(finite)):
+        total = _sum(finite := finite[finite.isfinite()])
+    is_constant = torch.equal(finite[1:], finite[:-1])
+    return relative_error([output], [reference], 0 if is_constant else total / len(finite)) or 0.0
+
+
+def _sum(values: Tensor) -> complex:
+    return sum(piece.sum().item() for piece in wide_pieces(values))
 
 
 def noise_of(outputs: list[Tensor], reference: list[Tensor]) -> float:
