@@ -37,7 +37,7 @@ MODELS = {
     "hifigan": "HiFi-GAN, inference",
     "rrdb": "Real-ESRGAN, inference",
 }
-MODEL_FILES = ("models_resnet50.json", "workloads.json", "models.json")
+MODEL_FILES = ("workloads.json", "models.json")
 
 
 def draw(results: dict[str, Any], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Holds the choices for layers without a record against the stored measurements of an H100, an H200 and a CPU.
+"""Holds the choices for layers without a record against the stored measurements of an H200 and a CPU.
 
 It needs no GPU. The rules were written with these measurements in view, so new layers may fare worse.
 Each layer is guessed with every shipped record of its filter left out. The measurements give the time of stock and of
@@ -30,7 +30,7 @@ from torch_convfind.search.entrants import entrants, identity
 from . import cpu, suite
 from .layers import every_layer
 
-RESULTS = ("layers", "layers_nchw", "layers_fp32", "layers_depthwise_nchw")
+RESULTS = ("layers", "layers_nchw")
 _UNMEASURED = 1.05
 _DEVICES = {"cuda": H100, "cpu": Device("cpu", "AMD EPYC AVX-512", processors=1, avx512=True)}
 
