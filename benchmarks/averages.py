@@ -90,5 +90,4 @@ def summary(rows: list[Row]) -> str:
 
 
 if __name__ == "__main__":
-    runs = (json.loads((FOLDER / "results" / f"{name}.json").read_text()) for name in ("layers", "layers_nchw"))
-    print(summary([row for run in runs for row in run["rows"]]))
+    print(summary(json.loads((FOLDER / "results" / "layers.json").read_text())["rows"]))

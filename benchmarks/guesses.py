@@ -30,7 +30,6 @@ from torch_convfind.search.entrants import entrants, identity
 from . import cpu, suite
 from .layers import every_layer
 
-RESULTS = ("layers", "layers_nchw")
 _UNMEASURED = 1.05
 _DEVICES = {"cuda": H100, "cpu": Device("cpu", "AMD EPYC AVX-512", processors=1, avx512=True)}
 
@@ -53,14 +52,14 @@ def measurements() -> Iterator[Measured]:
     layers = {(layer.family, layer.name): layer for layer in every_layer()}
     entries = (entry for family in shipped.families("H100").values() for entry in family.values())
     records = {record.problem: record for record in (from_json(*entry, "shipped") for entry in entries)}
-    for name in RESULTS:
-        for row in json.loads((suite.FOLDER / "results" / f"{name}.json").read_text())["rows"]:
-            problem = layers[row["family"], row["name"]].problem(row["mode"], row["direction"], benchmark=True)
-            ours, known = [_result(row)], records[problem].faster_than_stock(STOCK_MARGIN) if problem in records else []
-            for result in known:
+    for row in json.loads((suite.FOLDER / "results" / "layers.json").read_text())["rows"]:
+        problem = layers[row["family"], row["name"]].problem(row["mode"], row["direction"], benchmark=True)
+        ours, known = [_result(row)], records[problem].faster_than_stock(STOCK_MARGIN) if problem in records else []
+        if known and known[0].key == ours[0].key:  # or the two runs have no time in common to scale by
+            for result in known[1:]:
                 time_us = row["ours_us"] * (result.time_us or 0) / (known[0].time_us or 1)
                 ours.append(Result(result.solver, result.config, "timed", time_us))
-            yield Measured(row["mode"], problem, row["stock_us"], ours)
+        yield Measured(row["mode"], problem, row["stock_us"], ours)
 
 
 def cpu_measurements() -> Iterator[Measured]:
