@@ -24,7 +24,7 @@ import torchvision
 
 import torch_convfind as cf
 
-from . import suite
+from . import served, suite
 
 Step = Callable[[], Any]
 
@@ -64,6 +64,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         seconds(step, device)
         cf.wait()
         seconds(step, device)
+    before = served.calls()
     rounds = [[1e3 * seconds(step, device, 4) for step in (stock, ours)] for _ in range(5)]
     stock_ms, ours_ms = map(statistics.median, zip(*rounds, strict=True))
     return {
@@ -71,6 +72,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "stock_step_ms": round(stock_ms, 2),
         "patched_step_ms": round(ours_ms, 2),
         "speedup": round(stock_ms / ours_ms, 3),
+        "our_share": served.our_share(before),
         "sources": dict(Counter(row.source for row in cf.report())),
     }
 

@@ -22,7 +22,7 @@ import torchvision
 import torch_convfind as cf
 
 from . import suite, turns
-from .sizes import calls, our_share
+from .served import calls, our_share
 from .steps import DEVICE, Case, Step, make_step
 
 
@@ -60,6 +60,7 @@ def resnet50() -> dict[str, float]:
     stock, ours = training_step(model, x), training_step(cf.patch(copy.deepcopy(model)), x)
     with cf.tuning():
         first = seconds(ours)
+    before = calls()
     rounds = [[1e3 * seconds(step, 4) for step in (stock, ours)] for _ in range(7)]
     stock_ms, ours_ms = map(statistics.median, zip(*rounds[2:], strict=True))
     return {
@@ -67,6 +68,7 @@ def resnet50() -> dict[str, float]:
         "stock_step_ms": stock_ms,
         "patched_step_ms": ours_ms,
         "peak_memory_ratio": peak_bytes(ours) / peak_bytes(stock),
+        "our_share": our_share(before),
     }
 
 

@@ -19,7 +19,7 @@ import random
 import resource
 import statistics
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ import torch_convfind as cf
 from . import steps, suite, turns, workloads
 from .other_models import OTHERS
 from .real_models import MODELS
+from .served import calls, our_share
 from .steps import DEVICE
 
 WHERE, DTYPE = torch.device(DEVICE), torch.bfloat16 if DEVICE == "cuda" else torch.float32
@@ -63,16 +64,6 @@ def seconds(work: Callable[[], object]) -> float:
     work()
     wait()
     return suite.clock(WHERE) - began
-
-
-def our_share(before: Mapping[cf.Problem, int]) -> float:
-    """Of the convolutions' arithmetic since those counts of calls, what stock did not serve."""
-    rows = [(row.solver, (row.calls - before.get(row.problem, 0)) * row.problem.flops) for row in cf.report()]
-    return round(sum(flops for solver, flops in rows if not solver.startswith("aten")) / sum(n for _, n in rows), 2)
-
-
-def calls() -> dict[cf.Problem, int]:
-    return {row.problem: row.calls for row in cf.report()}
 
 
 @torch.no_grad()

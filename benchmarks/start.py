@@ -15,7 +15,7 @@ import torch
 
 import torch_convfind as cf
 
-from . import suite
+from . import served, suite
 from .steps import DEVICE, Case, make_step
 
 WAYS = ("tuning", "stock", "fused")
@@ -39,13 +39,16 @@ def main() -> None:
     parser.add_argument("--way", choices=WAYS, help="be the process that takes one first step")
     arguments = parser.parse_args()
     if arguments.way:
-        return print(first_step_seconds(Case.parse(arguments.case), arguments.size, arguments.way))
+        return print(
+            first_step_seconds(Case.parse(arguments.case), arguments.size, arguments.way), served.our_share({})
+        )
     command = [sys.executable, "-m", __spec__.name, arguments.case, f"--size={arguments.size}", "--way"]
     for way in ("tuning", "stock"):
         subprocess.check_output([*command, way])
-    seconds = {way: round(float(subprocess.check_output([*command, way])), 2) for way in ("stock", "fused")}
-    suite.save(arguments, DEVICE, {"case": arguments.case, "first_step_s": seconds})
-    print(*(f"{way} {value} s" for way, value in seconds.items()), sep="  ")
+    (stock, _), (fused, share) = (map(float, subprocess.check_output([*command, way]).split()) for way in WAYS[1:])
+    seconds = {"stock": round(stock, 2), "fused": round(fused, 2)}
+    suite.save(arguments, DEVICE, {"case": arguments.case, "first_step_s": seconds, "our_share": share})
+    print(*(f"{way} {value} s" for way, value in seconds.items()), f"our share {share}", sep="  ")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import torchvision
 
 import torch_convfind
 
-from . import turns
+from . import served, turns
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -107,12 +107,12 @@ def python_calls(step: Step) -> int:
 
 def measure(step: Step, is_ours: bool) -> Times:
     gc.collect()  # earlier models must not count toward the peak
-    plain_ms = wall_ms(step, 3 if DEVICE == "cpu" else 10)
-    calls = {"python_calls": python_calls(step)} if is_ours else {}
+    before, plain_ms = served.calls(), wall_ms(step, 3 if DEVICE == "cpu" else 10)
+    ours = {"our_share": served.our_share(before), "python_calls": python_calls(step)} if is_ours else {}
     if DEVICE == "cpu":
-        return {"ms": round(plain_ms, 3), **calls}
+        return {"ms": round(plain_ms, 3), **ours}
     torch.cuda.reset_peak_memory_stats()
     step()
     peak = torch.cuda.max_memory_allocated()
-    times = {"ms": round(plain_ms, 3), "peak_gib": round(peak / 2**30, 3), **calls}
+    times = {"ms": round(plain_ms, 3), "peak_gib": round(peak / 2**30, 3), **ours}
     return times | {"graph_ms": round(wall_ms(graphed(step), max(10, int(100 / plain_ms))), 3)}

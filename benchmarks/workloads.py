@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import torch_convfind as cf
 from torch_convfind.dispatch.reporting import table
 
-from . import suite, turns
+from . import served, suite, turns
 from .other_models import OTHERS
 from .real_models import MODELS
 from .steps import Step, Times, wall_ms
@@ -71,13 +71,15 @@ def measure(name: str, way: str, kernels_shown: int, budget: float | None) -> Ti
     step, _ = make_step(name, way)
     compiling = turns.first_step(step, way, budget=budget)
     with turns.alone():
-        wall = wall_ms(step, 5)
+        before, wall = served.calls(), wall_ms(step, 5)
         torch.cuda.reset_peak_memory_stats()
         kernels = kernel_times(step)  # last, since the profiler leaves every later launch slower
         for kernel, ms in list(kernels.items())[:kernels_shown]:
             print(f"{name:18}{way:16}{ms:10.3f} ms  {kernel[:100]}", flush=True)
     peak = torch.cuda.max_memory_allocated() / 2**30
     times = {"device_ms": round(sum(kernels.values()), 3), "ms": round(wall, 3), "peak_gib": round(peak, 3)}
+    if way.endswith("fused"):
+        return times | {"our_share": served.our_share(before)}
     return times | ({"compile_thread_s": compiling} if way == "compiled-stock" else {})
 
 

@@ -11,7 +11,7 @@ import torch
 
 import benchmarks
 import torch_convfind as cf
-from benchmarks import averages, chart, fallback, layers, models, reported, suite, turns
+from benchmarks import averages, chart, fallback, layers, models, reported, served, suite, turns
 
 
 @pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(benchmarks.__path__)])
@@ -79,3 +79,15 @@ def test_the_compilers_time_counts_every_graph(monkeypatch):
     monkeypatch.setattr(turns, "_waits", [])
     step = torch.compile(broken, backend="eager")
     assert turns.first_step(lambda: step(torch.ones(2)), "compiled-stock") == 2
+
+
+def test_our_share_is_of_the_arithmetic_since_the_counts_were_taken(fresh):
+    layer = cf.patch(torch.nn.Conv2d(8, 8, 3))
+    assert served.our_share({}) == 0
+    with torch.no_grad():
+        with cf.using("aten"):
+            layer(torch.randn(3, 8, 6, 6))
+        before = served.calls()
+        with cf.using("im2col_gemm"):
+            layer(torch.randn(1, 8, 6, 6))
+    assert (served.our_share({}), served.our_share(before)) == (0.25, 1)
