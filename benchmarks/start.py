@@ -39,9 +39,8 @@ def main() -> None:
     parser.add_argument("--way", choices=WAYS, help="be the process that takes one first step")
     arguments = parser.parse_args()
     if arguments.way:
-        return print(
-            first_step_seconds(Case.parse(arguments.case), arguments.size, arguments.way), served.our_share({})
-        )
+        took = first_step_seconds(Case.parse(arguments.case), arguments.size, arguments.way)
+        return print(took, served.our_share({}))
     command = [sys.executable, "-m", __spec__.name, arguments.case, f"--size={arguments.size}", "--way"]
     for way in ("tuning", "stock"):
         subprocess.check_output([*command, way])
